@@ -1,0 +1,3 @@
+"""Fused attention kernels for sequence-packed training."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,60 @@
+"""Everything that the backends ask about a GPU, behind one object that can be replaced."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    name: str  # "NVIDIA A100-SXM4-80GB"
+    arch: str  # "sm_80", "gfx942"
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block can opt in to
+
+    @property
+    def capability(self) -> int | None:
+        """80 for sm_80; None for a GPU that is not NVIDIA's."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else None
+
+
+class Driver:
+    """Answers from torch's CUDA or ROCm runtime."""
+
+    def __init__(self) -> None:
+        self._known: dict[torch.device, Gpu | None] = {}
+
+    def describe(self, device: torch.device) -> Gpu | None:
+        """The GPU whose kernels can address tensors on `device`, if there is one."""
+        if device not in self._known:
+            self._known[device] = _query(device) if device.type == "cuda" else None
+        return self._known[device]
+
+    def stream(self, device: torch.device) -> int:
+        """The raw handle of the current stream."""
+        return int(torch._C._cuda_getCurrentRawStream(device.index))
+
+    def select(self, device: torch.device) -> AbstractContextManager[object]:
+        """Make `device` current, so that a launch goes where its tensors are."""
+        if device.type != "cuda" or device.index == torch.cuda.current_device():
+            return nullcontext()
+        return torch.cuda.device(device)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether work for `device` is being recorded into a CUDA graph."""
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _query(device: torch.device) -> Gpu:
+    facts = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch, shared_memory = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
+    else:
+        arch, shared_memory = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    return Gpu(facts.name, arch, facts.multi_processor_count, shared_memory)
+
+
+# Read this as `gpu.driver` at each use. A copy made by `from ... import` would miss a replacement.
+driver = Driver()

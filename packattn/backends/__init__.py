@@ -1,0 +1,38 @@
+"""The backends, and the choice among them."""
+
+from __future__ import annotations
+
+import warnings
+
+from packattn.backends import gpu, triton
+from packattn.backends import torch as torch_backend
+from packattn.backends.protocol import Backend, Call
+
+BACKENDS: dict[str, Backend] = {"triton": triton, "torch": torch_backend}
+
+_warned: set[str] = set()
+
+
+def choose(name: str, call: Call) -> Backend:
+    """The backend that runs `call`. One that is asked for by name never falls back."""
+    if name != "auto":
+        if reason := _why_not(BACKENDS[name], call):
+            raise ValueError(f"backend={name!r} cannot run this call: {reason}")
+        return BACKENDS[name]
+    if gpu.driver.describe(call.q.device) is None:
+        return torch_backend
+    reason = _why_not(triton, call)
+    if reason is None:
+        return triton
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(
+            f"packattn is using its slower 'torch' backend, and not 'triton': {reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return torch_backend
+
+
+def _why_not(backend: Backend, call: Call) -> str | None:
+    return backend.why_unusable(call.q.device) or backend.why_refused(call)

@@ -1,0 +1,165 @@
+"""Turns what the user passed into a `Call`, or raises an error that names the argument."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packattn import ops
+from packattn.backends import dropout
+from packattn.backends.protocol import Call, token_count
+from packattn.layout import Boundaries, Layout
+from packattn.offsets import MAX_TOKENS, as_offsets_tensor
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def build_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Boundaries,
+    cu_seqlens_k: Boundaries | None,
+    causal: bool,
+    scale: float | None,
+    window: Sequence[int] | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    dropout_p: float,
+    deterministic: bool,
+) -> Call:
+    """q, k and v are known to be tensors, all `[tokens, ...]` or all `[rows, length, ...]`."""
+    q, k, v = _autocast(q, k, v)
+    _check_inputs(q, k, v)
+    q_offsets, q_used = _slots(cu_seqlens, q, "cu_seqlens")
+    kv_offsets = kv_used = None
+    if cu_seqlens_k is not None:
+        kv_offsets, kv_used = _slots(cu_seqlens_k, k, "cu_seqlens_k")
+        if kv_offsets.shape != q_offsets.shape:
+            raise ValueError(
+                f"cu_seqlens_k must have as many entries as cu_seqlens, {q_offsets.shape[0]}, "
+                f"got {kv_offsets.shape[0]}"
+            )
+    elif q.shape[:-2] != k.shape[:-2]:
+        raise ValueError(
+            f"k must have as many tokens as q, {token_count(q)}, unless cu_seqlens_k is given; "
+            f"got {token_count(k)}"
+        )
+
+    if alibi_slopes is not None:
+        shapes = [(q.shape[-2],), (q_offsets.shape[0] - 1, q.shape[-2])]
+        alibi_slopes = _per_head(alibi_slopes, q, "alibi_slopes", shapes)
+        if alibi_slopes.requires_grad:
+            raise ValueError("alibi_slopes gets no gradient, so it must not require one; detach it")
+    if sinks is not None:
+        sinks = _per_head(sinks, q, "sinks", [(q.shape[-2],)])
+    scale = q.shape[-1] ** -0.5 if scale is None else _number(scale, "scale")
+    softcap = 0.0 if softcap is None else _number(softcap, "softcap")
+    if softcap < 0:
+        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
+    dropout_p = _number(dropout_p, "dropout_p")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+    seed = dropout.draw_seed(q.device) if dropout_p else None
+    left, right = (-1, -1) if window is None else _window(window)
+    return Call(
+        q, k, v, q_offsets, q_used, kv_offsets, kv_used, alibi_slopes, sinks, seed,
+        scale, left, 0 if causal else right, softcap, dropout_p, bool(deterministic),
+    )  # fmt: skip
+
+
+def check_rank(tensors: dict[str, Tensor], rank: int, form: str) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.ndim != rank:
+            raise ValueError(f"{name} must be {form}, got shape {list(x.shape)}")
+
+
+def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """SDPA's rule: under autocast, every float but float64 goes to the autocast dtype."""
+    kind = q.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(kind)
+    q, k, v = (x.to(dtype) if x.dtype in _DTYPES[:3] else x for x in (q, k, v))
+    return q, k, v
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    dtype, device = q.dtype, q.device
+    if dtype not in _DTYPES:
+        raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {dtype}")
+    for name, x in ("k", k), ("v", v):
+        if x.dtype != dtype:
+            raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
+        if x.device != device:
+            raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if k_shape[-1] != q_shape[-1]:
+        raise ValueError(f"k must have the head size of q, {q_shape[-1]}, got {k_shape[-1]}")
+    if v_shape[:-1] != k_shape[:-1]:
+        raise ValueError(
+            f"v must have the tokens and heads of k, {list(k_shape[:-1])}, got {list(v_shape[:-1])}"
+        )
+    if q_shape[-1] == 0 or v_shape[-1] == 0:
+        raise ValueError("q, k and v must have a head size of at least 1, got 0")
+    if q_shape[-2] == 0 or k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(
+            f"the heads of q must be a positive multiple of the heads of k, got {q_shape[-2]} and "
+            f"{k_shape[-2]}"
+        )
+
+
+def _slots(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
+    tokens = token_count(x)
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"a call takes fewer than 2^31 tokens, got {tokens}")
+    if not isinstance(boundaries, Layout):
+        return ops.own_offsets(as_offsets_tensor(boundaries, name), None, x, tokens, name), None
+
+    offsets, used = boundaries._offsets, boundaries._used
+    if torch.compiler.is_compiling() or offsets.device != x.device:
+        offsets = ops.own_offsets(offsets, used, x, tokens, name)
+        return offsets, None if used is None else used.to(x.device)
+    if (fit := (tokens, x.shape[-3])) not in boundaries._fits:
+        ops.own_offsets(offsets, used, x, tokens, name)
+        boundaries._fits.add(fit)
+    return offsets, used
+
+
+def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]]) -> Tensor:
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise TypeError(f"{name} must be a floating-point tensor, got {kind}")
+    if not any(values.shape == shape for shape in shapes):
+        expected = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} must have shape {expected}, got {list(values.shape)}")
+    if values.device != q.device:
+        raise ValueError(f"{name} must be on the device of q, {q.device}, got {values.device}")
+    return values.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
+
+
+def _number(value: float, name: str) -> float:
+    if isinstance(value, Tensor):  # its gradient would be dropped, and reading it would sync
+        raise TypeError(f"{name} must be a Python number, got a tensor")
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def _window(window: Sequence[int]) -> tuple[int, int]:
+    try:
+        left, right = (side if isinstance(side, int) else operator.index(side) for side in window)
+    except (TypeError, ValueError):
+        raise TypeError(f"window must be a pair of integers (left, right), got {window!r}") from None
+    if left < -1 or right < -1:
+        raise ValueError(f"each side of window must be at least 0, or -1 for no bound, got {window}")
+    return min(left, MAX_TOKENS), min(right, MAX_TOKENS)

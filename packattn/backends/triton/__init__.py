@@ -1,0 +1,106 @@
+"""The `triton` backend. Importing this module does not import Triton."""
+
+from __future__ import annotations
+
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from packattn.backends import gpu
+from packattn.backends.protocol import Call, Gradients, token_count
+from packattn.backends.triton.tiles import MAX_HEAD_SIZE
+
+_OLDEST_TRITON = (3, 6)
+
+
+def why_unusable(device: torch.device) -> str | None:
+    target = gpu.driver.describe(device)
+    if target is None:
+        if device.type == "cpu" and is_interpreted():
+            return _why_not_importable()
+        return f"it needs a GPU, or TRITON_INTERPRET=1 on a CPU, and the tensors are on {device}"
+    if target.capability is not None and target.capability < 80:
+        return f"it needs sm_80 or later, and the {target.name} is {target.arch}"
+    return _why_not_importable() or _why_not_startable()
+
+
+def why_refused(call: Call) -> str | None:
+    q, k, v = call[:3]
+    if q.dtype == torch.float64:
+        return "it takes bfloat16, float16 and float32, and q is float64"
+    if q.dtype == torch.bfloat16 and is_interpreted():
+        return "q is bfloat16, which Triton's interpreter multiplies wrongly"
+    if (head_size := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {MAX_HEAD_SIZE}, and this one is {head_size}"
+    heads, kv_heads, slots = q.shape[-2], k.shape[-2], call.q_offsets.shape[0]
+    rows = token_count(q) * (heads // kv_heads) + token_count(k)
+    if max(rows + 1024, (rows // 16 + slots) * kv_heads) >= 2**31:
+        return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"
+    return None
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    results: tuple[Tensor, Tensor] = _launcher().forward(call)
+    return results
+
+
+def backward(
+    call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> Gradients:
+    gradients: Gradients = _launcher().backward(call, out, lse, d_out, d_lse)
+    return gradients
+
+
+def checked_offsets(offsets: Tensor, used: Tensor | None, tokens: int, row_length: int) -> Tensor:
+    """A contiguous int32 copy, made in one launch that asserts on the device if they are bad."""
+    copy: Tensor = _launcher().checked_offsets(offsets, used, tokens, row_length)
+    return copy
+
+
+@cache
+def is_interpreted() -> bool:
+    """Triton reads TRITON_INTERPRET as it defines a kernel, so the answer holds for the process."""
+    if _why_not_importable():
+        return False
+    from triton.runtime.jit import JITFunction
+
+    return not isinstance(_launcher().attention_forward, JITFunction)
+
+
+@cache
+def _launcher() -> ModuleType:
+    from packattn.backends.triton import launch
+
+    return launch
+
+
+@cache
+def _why_not_importable() -> str | None:
+    try:
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+            return f"it needs Triton 3.6 or later, and {triton.__version__} is installed"
+        _launcher()
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    return None
+
+
+@cache
+def _why_not_startable() -> str | None:
+    """Triton builds its own driver module on first use, with the machine's C compiler."""
+    if is_interpreted():
+        return None
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return (
+            "Triton cannot start; it needs a C compiler and Python's headers "
+            f"({type(error).__name__}: {error})"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""The Triton kernels. Everything here runs on the device."""

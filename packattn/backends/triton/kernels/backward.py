@@ -1,0 +1,262 @@
+"""The backward kernel: one pass, with no atomics and no float32 copy of dQ.
+
+The program that owns tile `j` of a document and one key head works in two phases:
+
+    1. dK and dV of key tile j, summed over the group's heads       . . . .      1: a column
+    2. dQ of the queries in tile j, one piece for each head         2 * . .      2: a row
+                                                                    . 1 . .      *: both
+Under a causal mask their sum is the same for every `j`. Keeping    . 1 . .
+the phases apart keeps their accumulators out of each other's registers.
+
+    dS = P * (dO V^T - delta),    delta = rowsum(dO * O) - dLSE
+
+Phase 1 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
+tokens it recomputes delta from O, which the launch reads anyway. In a longer one that would reread
+O too often, so delta is stored first, by the programs of the short class's launch: they have
+nothing else to do in such a document, and that launch comes first.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from packattn.backends.triton.kernels.documents import (
+    find_tile,
+    in_size_class,
+    is_edge,
+    keys_of_tile,
+    load_document,
+    make_tile,
+    queries_seeing,
+    sees_a_key,
+    size_of,
+)
+from packattn.backends.triton.kernels.memory import (
+    load_statistic,
+    load_tile,
+    open_contiguous,
+    open_input,
+    open_statistic,
+    store_statistic,
+    store_tile,
+)
+from packattn.backends.triton.kernels.records import (
+    Cursor,
+    Document,
+    Options,
+    Pack,
+    Shape,
+    Slots,
+    Strided,
+    Tile,
+)
+from packattn.backends.triton.kernels.scores import LOG2_E, along, dropout_gain, matmul, to_scores, visible
+
+
+class Work(NamedTuple):
+    """One document and one group of heads, with a cursor on each tensor that both phases read."""
+
+    document: Document
+    first_head: Any
+    q: Cursor
+    k: Cursor
+    v: Cursor
+    out: Cursor
+    d_out: Cursor
+    lse: Cursor
+    d_lse: Cursor
+    delta: Cursor
+
+
+@triton.jit
+def compute_delta(
+    work: Work, queries: Tile, d_out: tl.tensor, SHAPE: Shape, HAS_D_LSE: tl.constexpr
+) -> tl.tensor:
+    out = load_tile(work.out, queries, SHAPE.v_dim, SHAPE.v_width)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    if HAS_D_LSE:
+        delta -= load_statistic(work.d_lse, queries)
+    return delta
+
+
+@triton.jit
+def differentiate_softmax(
+    products: tl.tensor,
+    d_weights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    queries: Tile,
+    keys: Tile,
+    edge: tl.tensor,
+    work: Work,
+    options: Options,
+    Q_AXIS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights that multiplied V, and the gradient of the products, less its factor `scale`."""
+    document = work.document
+    scores, derivative = to_scores(
+        products, queries, keys, document, work.first_head, options, Q_AXIS
+    )
+    weights = tl.exp2(scores - along(lse * LOG2_E, Q_AXIS))
+    if edge:
+        weights = tl.where(visible(queries, keys, document, Q_AXIS), weights, 0.0)
+    gain = 1.0
+    if options.seed is not None:
+        gain = dropout_gain(queries, keys, document, work.first_head, options, Q_AXIS)
+    return weights * gain, weights * (d_weights * gain - along(delta, Q_AXIS)) * derivative
+
+
+@triton.jit
+def key_gradients(
+    work: Work,
+    keys: Tile,
+    options: Options,
+    SHAPE: Shape,
+    HAS_D_LSE: tl.constexpr,
+    STORED_DELTA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scores are `[keys, queries]` here, so that they feed the next matmul from registers."""
+    document = work.document
+    k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.qk_width)
+    v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.v_width)
+    d_k = tl.zeros([SHAPE.owned, SHAPE.qk_width], tl.float32)
+    d_v = tl.zeros([SHAPE.owned, SHAPE.v_width], tl.float32)
+
+    start, stop = queries_seeing(keys, document)
+    for first_row in range(start * SHAPE.group, stop * SHAPE.group, SHAPE.step):
+        queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
+        q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.qk_width)
+        d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.v_width)
+        lse = load_statistic(work.lse, queries)
+        if STORED_DELTA:
+            delta = load_statistic(work.delta, queries)
+        else:
+            delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+
+        # These sums run over rows, so rows past the document's end must be masked as well.
+        edge = is_edge(queries, keys, document, SHAPE.owned)
+        edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
+        weights, d_products = differentiate_softmax(
+            matmul(k, tl.trans(q)), matmul(v, tl.trans(d_out)),
+            lse, delta, queries, keys, edge, work, options, 1,
+        )  # fmt: skip
+        d_v = matmul(weights, d_out, d_v)
+        d_k = matmul(d_products, q, d_k)
+    return d_k * options.scale, d_v
+
+
+@triton.jit
+def query_gradients(
+    work: Work, queries: Tile, options: Options, SHAPE: Shape, HAS_D_LSE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """dQ, with the rows' LSE and delta."""
+    document = work.document
+    q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.qk_width)
+    d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.v_width)
+    lse = load_statistic(work.lse, queries)
+    delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+    d_q = tl.zeros([SHAPE.owned, SHAPE.qk_width], tl.float32)
+
+    start, stop = keys_of_tile(queries, document)
+    for first_key in range(start, stop, SHAPE.step):
+        keys = make_tile(first_key, document.kv, SHAPE.step, 1)
+        k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.qk_width)
+        v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.v_width)
+        edge = is_edge(queries, keys, document, SHAPE.step)
+        _, d_products = differentiate_softmax(
+            matmul(q, tl.trans(k)), matmul(d_out, tl.trans(v)),
+            lse, delta, queries, keys, edge, work, options, 0,
+        )  # fmt: skip
+        d_q = matmul(d_products, k, d_q)
+    return d_q * options.scale, lse, delta
+
+
+@triton.jit(do_not_specialize=["parts", "slot_count", *Pack._fields[1:]])
+def attention_backward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    d_out: Strided,
+    out: tl.tensor,
+    lse: tl.tensor,
+    d_lse: tl.tensor,
+    delta: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    d_sinks: tl.tensor,  # [heads, tokens]: each row's term of the sum
+    slots: Slots,
+    options: Options,
+    parts: tl.int32,  # 1, or 1 + group to give phase 1 and each piece of phase 2 a program each
+    slot_count: tl.int32,
+    kv_heads: tl.int32,
+    q_tokens: tl.int32,
+    q_row_length: tl.int32,
+    kv_tokens: tl.int32,
+    kv_row_length: tl.int32,
+    window_left: tl.int32,
+    window_right: tl.int32,
+    SHAPE: tl.constexpr,
+) -> None:
+    HAS_D_LSE: tl.constexpr = d_lse is not None
+    CROSS: tl.constexpr = slots.kv_offsets is not None
+    pack = Pack(
+        slot_count, kv_heads, q_tokens, q_row_length, kv_tokens, kv_row_length,
+        window_left, window_right,
+    )  # fmt: skip
+    part = tl.program_id(0) % parts
+    program = tl.program_id(0) // parts
+    kv_head = program % kv_heads
+    slot, tile = find_tile(program // kv_heads, slots, pack, SHAPE.owned, 1, CROSS)
+    document = load_document(slot, slots, pack)
+
+    heads = kv_heads * SHAPE.group
+    first_head = kv_head * SHAPE.group
+    work = Work(
+        document,
+        first_head,
+        open_input(q, document.q, q_row_length, first_head),
+        open_input(k, document.kv, kv_row_length, kv_head),
+        open_input(v, document.kv, kv_row_length, kv_head),
+        open_contiguous(out, document.q, heads, first_head, SHAPE.v_dim),
+        open_input(d_out, document.q, q_row_length, first_head),
+        open_statistic(lse, document.q, q_tokens, first_head),
+        open_statistic(d_lse if HAS_D_LSE else lse, document.q, q_tokens, first_head),
+        open_statistic(delta, document.q, q_tokens, first_head),
+    )
+    first_piece = tile * SHAPE.group + tl.maximum(part - 1, 0)
+    stop_piece = tile * SHAPE.group + tl.where(parts == 1, SHAPE.group, part)
+    stop_piece = tl.minimum(stop_piece, tl.cdiv(document.q.extent * SHAPE.group, SHAPE.owned))
+    stored_delta = size_of(document) > SHAPE.recompute_limit
+
+    if ~in_size_class(document, SHAPE):
+        if SHAPE.short:
+            for piece in range(first_piece, tl.where(stored_delta, stop_piece, first_piece)):
+                rows = make_tile(piece * SHAPE.owned, document.q, SHAPE.owned, SHAPE.group)
+                d_out_tile = load_tile(work.d_out, rows, SHAPE.v_dim, SHAPE.v_width)
+                row_delta = compute_delta(work, rows, d_out_tile, SHAPE, HAS_D_LSE)
+                store_statistic(work.delta, rows, row_delta)
+        return
+
+    if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
+        keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
+        if not SHAPE.short and stored_delta:
+            d_k_tile, d_v_tile = key_gradients(work, keys, options, SHAPE, HAS_D_LSE, True)
+        else:
+            d_k_tile, d_v_tile = key_gradients(work, keys, options, SHAPE, HAS_D_LSE, False)
+        d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
+        d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
+        store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)
+        store_tile(d_v_cursor, keys, d_v_tile, keys.in_document, SHAPE.v_dim)
+
+    d_q_cursor = open_contiguous(d_q, document.q, heads, first_head, SHAPE.qk_dim)
+    for piece in range(first_piece, stop_piece):
+        queries = make_tile(piece * SHAPE.owned, document.q, SHAPE.owned, SHAPE.group)
+        d_q_tile, q_lse, q_delta = query_gradients(work, queries, options, SHAPE, HAS_D_LSE)
+        live = sees_a_key(queries, document)
+        store_tile(d_q_cursor, queries, d_q_tile, live, SHAPE.qk_dim)
+        if options.sinks is not None:
+            sink = tl.load(options.sinks + first_head + queries.head)
+            terms = tl.where(live, -tl.exp(sink - q_lse) * q_delta, 0.0)
+            store_statistic(open_statistic(d_sinks, document.q, q_tokens, first_head), queries, terms)

@@ -1,0 +1,100 @@
+"""From products to scores: the scale, softcap, ALiBi, the mask and dropout.
+
+Scores are in base 2. A block of them is `[queries, keys]`, or `[keys, queries]` where the backward
+wants it so; `Q_AXIS` says which.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from packattn.backends import dropout
+from packattn.backends.triton.kernels.documents import keys_of_rows, position_of
+from packattn.backends.triton.kernels.records import Document, Options, Tile
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+MIX_1 = tl.constexpr(dropout.MIX_1)
+MIX_2 = tl.constexpr(dropout.MIX_2)
+SPARE_BITS = tl.constexpr(32 - dropout.BITS)
+
+
+@triton.jit
+def along(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(x, 1 - AXIS)
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """16-bit operands take the tensor cores. float32 stays float32, and is not cut to TF32."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponential form cancels, and a large cap would magnify that, so use the series."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 1 / 64, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def to_scores(
+    products: tl.tensor,
+    queries: Tile,
+    keys: Tile,
+    document: Document,
+    first_head: tl.tensor,
+    options: Options,
+    Q_AXIS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the softcap's derivative."""
+    if options.softcap is None:
+        scores = products * (options.scale * LOG2_E)
+        derivative = 1.0
+    else:
+        capped = tanh(products * (options.scale / options.softcap))
+        scores = capped * (options.softcap * LOG2_E)
+        derivative = 1 - capped * capped
+    if options.slopes is not None:
+        slopes = options.slopes + document.slot.to(tl.int64) * options.slopes_stride + first_head
+        slope = tl.load(slopes + queries.head) * LOG2_E
+        position = position_of(queries.first_token + queries.token, document)
+        distance = along(position, Q_AXIS) - along(keys.first_token + keys.token, 1 - Q_AXIS)
+        scores -= along(slope, Q_AXIS) * tl.abs(distance).to(tl.float32)
+    return scores, derivative
+
+
+@triton.jit
+def visible(queries: Tile, keys: Tile, document: Document, Q_AXIS: tl.constexpr) -> tl.tensor:
+    start, stop = keys_of_rows(queries, document)
+    key = along(keys.token, 1 - Q_AXIS)
+    start = along(start - keys.first_token, Q_AXIS)
+    stop = along(stop - keys.first_token, Q_AXIS)
+    return (key >= start) & (key < stop)
+
+
+@triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * MIX_1
+    x = (x ^ (x >> 13)) * MIX_2
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def dropout_gain(
+    queries: Tile,
+    keys: Tile,
+    document: Document,
+    first_head: tl.tensor,
+    options: Options,
+    Q_AXIS: tl.constexpr,
+) -> tl.tensor:
+    """0 for a dropped weight and 1 / (1 - p) for a kept one, by the hash in backends/dropout.py."""
+    seed = tl.load(options.seed)
+    token = (document.q.start + queries.first_token + queries.token).to(tl.uint32)
+    row = mix(mix(token ^ seed.to(tl.uint32)) + (first_head + queries.head).to(tl.uint32))
+    column = mix((keys.first_token + keys.token).to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
+    draw = (mix(along(row, Q_AXIS) ^ along(column, 1 - Q_AXIS)) >> SPARE_BITS).to(tl.int32)
+    return tl.where(draw < options.drop_below, 0.0, options.keep_gain)

@@ -1,0 +1,72 @@
+"""Which tiles a kernel gets. Nothing is autotuned, and nothing depends on the pack.
+
+A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
+and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the compiler's
+figures behind each row.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Documents of up to this many tokens form the short class, which has a launch of its own.
+SHORT_LIMIT = 64
+# Up to here the backward recomputes rowsum(dO * O) for each key tile; past here it is stored.
+RECOMPUTE_LIMIT = 256
+MAX_HEAD_SIZE = 256
+
+
+class Tiles(NamedTuple):
+    owned: int  # rows that a program writes
+    step: int  # rows that it reads on each turn of its inner loop
+    warps: int
+    stages: int  # of the pipeline that feeds that loop
+
+
+class Plan(NamedTuple):
+    short_forward: Tiles
+    short_backward: Tiles
+    forward: Tiles
+    backward: Tiles
+
+
+# Triton gives each warp 16 rows of a tile, and warps beyond that repeat each other's work. So the
+# short class has two warps, which also lets four times as many of its blocks share an SM.
+_SHORT = Tiles(32, 32, 2, 1)
+_SHORT_WIDE = Tiles(16, 16, 4, 1)
+
+# By the larger head size, rounded up.
+_AMPERE = {  # 163 KB of shared memory for a block
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 2)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 1)),
+}
+_HOPPER = {  # 227 KB
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 1)),
+}
+_SMALL_MEMORY = {  # 99 KB: sm_86, sm_89, sm_120, and any NVIDIA GPU that is not listed
+    64: _AMPERE[64],
+    128: _AMPERE[128],
+    256: _AMPERE[256],
+}
+_ROCM = {  # 64 KB, and warps of 64 lanes
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1)),
+}
+_FLOAT32 = {  # no tensor cores, on any GPU
+    64: Plan(Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1)),
+    128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 8, 1), Tiles(32, 16, 8, 1)),
+    256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+_BY_ARCH = {"sm_80": _AMPERE, "sm_90": _HOPPER, "sm_100": _HOPPER}
+
+
+def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
+    if element_size == 4:
+        table = _FLOAT32
+    else:
+        table = _BY_ARCH.get(arch, _SMALL_MEMORY) if arch.startswith("sm_") else _ROCM
+    return table[min(width for width in table if width >= head_size)]

@@ -1,0 +1,80 @@
+"""The oracle: attention over a dense tokens-by-tokens mask, differentiated by autograd.
+
+It is written to be read, not to be fast, and it shares no range or mask code with the backends.
+Its memory is quadratic in tokens, and a NaN in one document reaches the others.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class _Tokens(NamedTuple):
+    slot: Tensor
+    from_end: Tensor  # 0 for a document's last token, -1 for the one before, and so on
+    real: Tensor
+
+
+def dense_attention(
+    q: Tensor,  # [tokens, heads, dim]
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    q_used: Tensor | None,
+    kv_offsets: Tensor,
+    kv_used: Tensor | None,
+    *,
+    scale: float,
+    window: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, computed in float32, or in float64 if that is what came in."""
+    queries = _label(q_offsets, q_used, q.shape[0])
+    keys = _label(kv_offsets, kv_used, k.shape[0])
+    ahead = keys.from_end[None, :] - queries.from_end[:, None]  # documents align at their ends
+    mask = (queries.slot[:, None] == keys.slot[None, :]) & queries.real[:, None] & keys.real[None, :]
+    if window[0] >= 0:
+        mask = mask & (ahead >= -window[0])
+    if window[1] >= 0:
+        mask = mask & (ahead <= window[1])
+    blind = ~mask.any(1)
+
+    dtype, group = q.dtype, q.shape[1] // k.shape[1]
+    precise = torch.promote_types(dtype, torch.float32)
+    q = q.to(precise)
+    k = k.to(precise).repeat_interleave(group, 1)
+    v = v.to(precise).repeat_interleave(group, 1)
+
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        if alibi_slopes.ndim == 1:
+            slopes = alibi_slopes[:, None]
+        else:
+            slopes = F.pad(alibi_slopes, (0, 0, 0, 1))[queries.slot].T
+        scores = scores - slopes[:, :, None].to(precise) * ahead.abs()
+    scores = scores.masked_fill(~mask, -torch.inf)
+
+    # One more column holds the sink. It also gives a row with no key something to normalise.
+    sink = scores.new_full((q.shape[1],), -torch.inf) if sinks is None else sinks.to(precise)
+    column = torch.where(blind, 0.0, sink[:, None])
+    scores = torch.cat([scores, column[:, :, None]], 2)
+    weights = F.dropout(scores.softmax(2)[:, :, :-1], dropout_p)
+    out = torch.einsum("hqk,khd->qhd", weights, v)
+    return out.to(dtype).contiguous(), scores.logsumexp(2).masked_fill(blind, -torch.inf)
+
+
+def _label(offsets: Tensor, used: Tensor | None, tokens: int) -> _Tokens:
+    token = torch.arange(tokens, device=offsets.device)
+    slot = (offsets[None, 1:] <= token[:, None]).sum(1)
+    ends = offsets[1:] if used is None else offsets[:-1] + used
+    from_end = token + 1 - F.pad(ends, (0, 1))[slot]
+    return _Tokens(slot, from_end, from_end <= 0)

@@ -14,7 +14,7 @@ from packattn.backends.protocol import Call, Gradients, empty_results, token_cou
 from packattn.backends.triton.kernels import offsets as offsets_kernel
 from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.forward import attention_forward
-from packattn.backends.triton.kernels.records import Options, Pack, Shape, Slots, Strided
+from packattn.backends.triton.kernels.records import Scoring, Pack, Shape, Slots, Strided
 from packattn.backends.triton.tiles import RECOMPUTE_LIMIT, SHORT_LIMIT, Tiles, plan_for
 
 # The interpreter has no GPU of its own, so it runs an A100's tiles.
@@ -28,7 +28,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, lse = empty_results(q, v)
     pack, group = _pack(call), q.shape[-2] // k.shape[-2]
     inputs = _strided(q, group), _strided(k, 1), _strided(v, 1)
-    arguments = (*inputs, out, lse, _slots(call), _options(call), *pack)
+    arguments = (*inputs, out, lse, _slots(call), _scoring(call), *pack)
     target = gpu.driver.describe(q.device) or _INTERPRETED
     with gpu.driver.select(q.device):
         for shape, tiles in _classes(target.arch, q.dtype, group, q.shape[-1], v.shape[-1], False):
@@ -47,7 +47,7 @@ def backward(
     pack, group = _pack(call), q.shape[-2] // k.shape[-2]
     inputs = _strided(q, group), _strided(k, 1), _strided(v, 1), _strided(d_out, group)
     saved = _aligned(out), _aligned(lse), None if d_lse is None else _aligned(d_lse)
-    arguments = (*inputs, *saved, delta, d_q, d_k, d_v, d_sinks, _slots(call), _options(call))
+    arguments = (*inputs, *saved, delta, d_q, d_k, d_v, d_sinks, _slots(call), _scoring(call))
     tokens = pack.q_tokens + (0 if call.kv_offsets is None else pack.kv_tokens)
     target = gpu.driver.describe(q.device) or _INTERPRETED
     with gpu.driver.select(q.device):
@@ -70,13 +70,18 @@ def checked_offsets(offsets: Tensor, used: Tensor | None, tokens: int, row_lengt
     programs = -(-count // offsets_kernel.BLOCK.value)
     with gpu.driver.select(offsets.device):
         offsets_kernel.check_offsets[(programs,)](
-            offsets, used, copy, offsets.stride(0), count, tokens, max(row_length, 1)
+            offsets, used, copy, offsets.stride(0), count, tokens, max(row_length, 1),
+            enable_fp_fusion=True,  # Triton 3.9 warns if this is left unsaid
         )
     return copy
 
 
+def compile_options(tiles: Tiles) -> dict[str, int]:
+    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
+
+
 def _launch(kernel: Any, programs: int, tiles: Tiles, *arguments: object) -> None:
-    kernel[(programs,)](*arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    kernel[(programs,)](*arguments, **compile_options(tiles))
 
 
 def _tile_count(rows: int, pack: Pack, tiles: Tiles) -> int:
@@ -119,9 +124,9 @@ def _slots(call: Call) -> Slots:
     return Slots(call.q_offsets, call.q_used, call.kv_offsets, call.kv_used)
 
 
-def _options(call: Call) -> Options:
+def _scoring(call: Call) -> Scoring:
     slopes, seed = call.alibi_slopes, call.dropout_seed
-    return Options(
+    return Scoring(
         call.scale,
         call.softcap or None,
         slopes,

@@ -44,9 +44,8 @@ from packattn.backends.triton.kernels.memory import (
 from packattn.backends.triton.kernels.records import (
     Cursor,
     Document,
-    Options,
+    Scoring,
     Pack,
-    Shape,
     Slots,
     Strided,
     Tile,
@@ -71,7 +70,7 @@ class Work(NamedTuple):
 
 @triton.jit
 def compute_delta(
-    work: Work, queries: Tile, d_out: tl.tensor, SHAPE: Shape, HAS_D_LSE: tl.constexpr
+    work: Work, queries: Tile, d_out: tl.tensor, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
 ) -> tl.tensor:
     out = load_tile(work.out, queries, SHAPE.v_dim, SHAPE.v_width)
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
@@ -90,20 +89,20 @@ def differentiate_softmax(
     keys: Tile,
     edge: tl.tensor,
     work: Work,
-    options: Options,
+    scoring: Scoring,
     Q_AXIS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights that multiplied V, and the gradient of the products, less its factor `scale`."""
     document = work.document
     scores, derivative = to_scores(
-        products, queries, keys, document, work.first_head, options, Q_AXIS
+        products, queries, keys, document, work.first_head, scoring, Q_AXIS
     )
     weights = tl.exp2(scores - along(lse * LOG2_E, Q_AXIS))
     if edge:
         weights = tl.where(visible(queries, keys, document, Q_AXIS), weights, 0.0)
     gain = 1.0
-    if options.seed is not None:
-        gain = dropout_gain(queries, keys, document, work.first_head, options, Q_AXIS)
+    if scoring.seed is not None:
+        gain = dropout_gain(queries, keys, document, work.first_head, scoring, Q_AXIS)
     return weights * gain, weights * (d_weights * gain - along(delta, Q_AXIS)) * derivative
 
 
@@ -111,8 +110,8 @@ def differentiate_softmax(
 def key_gradients(
     work: Work,
     keys: Tile,
-    options: Options,
-    SHAPE: Shape,
+    scoring: Scoring,
+    SHAPE: tl.constexpr,
     HAS_D_LSE: tl.constexpr,
     STORED_DELTA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -139,16 +138,16 @@ def key_gradients(
         edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
         weights, d_products = differentiate_softmax(
             matmul(k, tl.trans(q)), matmul(v, tl.trans(d_out)),
-            lse, delta, queries, keys, edge, work, options, 1,
+            lse, delta, queries, keys, edge, work, scoring, 1,
         )  # fmt: skip
         d_v = matmul(weights, d_out, d_v)
         d_k = matmul(d_products, q, d_k)
-    return d_k * options.scale, d_v
+    return d_k * scoring.scale, d_v
 
 
 @triton.jit
 def query_gradients(
-    work: Work, queries: Tile, options: Options, SHAPE: Shape, HAS_D_LSE: tl.constexpr
+    work: Work, queries: Tile, scoring: Scoring, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """dQ, with the rows' LSE and delta."""
     document = work.document
@@ -166,10 +165,10 @@ def query_gradients(
         edge = is_edge(queries, keys, document, SHAPE.step)
         _, d_products = differentiate_softmax(
             matmul(q, tl.trans(k)), matmul(d_out, tl.trans(v)),
-            lse, delta, queries, keys, edge, work, options, 0,
+            lse, delta, queries, keys, edge, work, scoring, 0,
         )  # fmt: skip
         d_q = matmul(d_products, k, d_q)
-    return d_q * options.scale, lse, delta
+    return d_q * scoring.scale, lse, delta
 
 
 @triton.jit(do_not_specialize=["parts", "slot_count", *Pack._fields[1:]])
@@ -187,7 +186,7 @@ def attention_backward(
     d_v: tl.tensor,
     d_sinks: tl.tensor,  # [heads, tokens]: each row's term of the sum
     slots: Slots,
-    options: Options,
+    scoring: Scoring,
     parts: tl.int32,  # 1, or 1 + group to give phase 1 and each piece of phase 2 a program each
     slot_count: tl.int32,
     kv_heads: tl.int32,
@@ -242,9 +241,9 @@ def attention_backward(
     if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
         keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
         if not SHAPE.short and stored_delta:
-            d_k_tile, d_v_tile = key_gradients(work, keys, options, SHAPE, HAS_D_LSE, True)
+            d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE, HAS_D_LSE, True)
         else:
-            d_k_tile, d_v_tile = key_gradients(work, keys, options, SHAPE, HAS_D_LSE, False)
+            d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE, HAS_D_LSE, False)
         d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
         d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
         store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)
@@ -253,10 +252,10 @@ def attention_backward(
     d_q_cursor = open_contiguous(d_q, document.q, heads, first_head, SHAPE.qk_dim)
     for piece in range(first_piece, stop_piece):
         queries = make_tile(piece * SHAPE.owned, document.q, SHAPE.owned, SHAPE.group)
-        d_q_tile, q_lse, q_delta = query_gradients(work, queries, options, SHAPE, HAS_D_LSE)
+        d_q_tile, q_lse, q_delta = query_gradients(work, queries, scoring, SHAPE, HAS_D_LSE)
         live = sees_a_key(queries, document)
         store_tile(d_q_cursor, queries, d_q_tile, live, SHAPE.qk_dim)
-        if options.sinks is not None:
-            sink = tl.load(options.sinks + first_head + queries.head)
+        if scoring.sinks is not None:
+            sink = tl.load(scoring.sinks + first_head + queries.head)
             terms = tl.where(live, -tl.exp(sink - q_lse) * q_delta, 0.0)
             store_statistic(open_statistic(d_sinks, document.q, q_tokens, first_head), queries, terms)

@@ -11,7 +11,7 @@ host sizes the grid without reading them. The padding after the last offset is o
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.records import Document, Pack, Shape, Slots, Span, Tile
+from packattn.backends.triton.kernels.records import Document, Pack, Slots, Span, Tile
 
 PROBES = tl.constexpr(32)  # one for each lane, so the search needs no barrier
 
@@ -99,7 +99,7 @@ def size_of(document: Document) -> tl.tensor:
 
 
 @triton.jit
-def in_size_class(document: Document, SHAPE: Shape) -> tl.tensor:
+def in_size_class(document: Document, SHAPE: tl.constexpr) -> tl.tensor:
     return (size_of(document) <= SHAPE.short_limit) == SHAPE.short
 
 

@@ -24,7 +24,7 @@ from packattn.backends.triton.kernels.memory import (
     store_statistic,
     store_tile,
 )
-from packattn.backends.triton.kernels.records import Options, Pack, Slots, Strided
+from packattn.backends.triton.kernels.records import Scoring, Pack, Slots, Strided
 from packattn.backends.triton.kernels.scores import LN_2, LOG2_E, dropout_gain, matmul, to_scores, visible
 
 
@@ -36,7 +36,7 @@ def attention_forward(
     out: tl.tensor,
     lse: tl.tensor,
     slots: Slots,
-    options: Options,
+    scoring: Scoring,
     slot_count: tl.int32,
     kv_heads: tl.int32,
     q_tokens: tl.int32,
@@ -70,8 +70,8 @@ def attention_forward(
     peak = tl.full([SHAPE.owned], float("-inf"), tl.float32)
     mass = tl.zeros([SHAPE.owned], tl.float32)
     total = tl.zeros([SHAPE.owned, SHAPE.v_width], tl.float32)
-    if options.sinks is not None:  # a sink is one more key, whose value is 0
-        peak = tl.load(options.sinks + first_head + queries.head) * LOG2_E
+    if scoring.sinks is not None:  # a sink is one more key, whose value is 0
+        peak = tl.load(scoring.sinks + first_head + queries.head) * LOG2_E
         mass += 1.0
 
     start, stop = keys_of_tile(queries, document)
@@ -79,7 +79,7 @@ def attention_forward(
         keys = make_tile(first_key, document.kv, SHAPE.step, 1)
         k_tile = load_tile(k_cursor, keys, SHAPE.qk_dim, SHAPE.qk_width)
         products = matmul(q_tile, tl.trans(k_tile))
-        scores, _ = to_scores(products, queries, keys, document, first_head, options, 0)
+        scores, _ = to_scores(products, queries, keys, document, first_head, scoring, 0)
         if is_edge(queries, keys, document, SHAPE.step):
             scores = tl.where(visible(queries, keys, document, 0), scores, float("-inf"))
 
@@ -90,8 +90,8 @@ def attention_forward(
         mass = mass * decay + tl.sum(weights, 1)
         peak = new_peak
 
-        if options.seed is not None:
-            weights *= dropout_gain(queries, keys, document, first_head, options, 0)
+        if scoring.seed is not None:
+            weights *= dropout_gain(queries, keys, document, first_head, scoring, 0)
         v_tile = load_tile(v_cursor, keys, SHAPE.v_dim, SHAPE.v_width)
         total = matmul(weights, v_tile, total * decay[:, None])
 

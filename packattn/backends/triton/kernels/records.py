@@ -46,7 +46,7 @@ class Slots(NamedTuple):
     kv_used: Any
 
 
-class Options(NamedTuple):
+class Scoring(NamedTuple):
     scale: Any
     softcap: Any
     slopes: Any

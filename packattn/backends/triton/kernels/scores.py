@@ -11,7 +11,7 @@ import triton.language as tl
 
 from packattn.backends import dropout
 from packattn.backends.triton.kernels.documents import keys_of_rows, position_of
-from packattn.backends.triton.kernels.records import Document, Options, Tile
+from packattn.backends.triton.kernels.records import Document, Scoring, Tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
@@ -46,19 +46,19 @@ def to_scores(
     keys: Tile,
     document: Document,
     first_head: tl.tensor,
-    options: Options,
+    scoring: Scoring,
     Q_AXIS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, and the softcap's derivative."""
-    if options.softcap is None:
-        scores = products * (options.scale * LOG2_E)
+    if scoring.softcap is None:
+        scores = products * (scoring.scale * LOG2_E)
         derivative = 1.0
     else:
-        capped = tanh(products * (options.scale / options.softcap))
-        scores = capped * (options.softcap * LOG2_E)
+        capped = tanh(products * (scoring.scale / scoring.softcap))
+        scores = capped * (scoring.softcap * LOG2_E)
         derivative = 1 - capped * capped
-    if options.slopes is not None:
-        slopes = options.slopes + document.slot.to(tl.int64) * options.slopes_stride + first_head
+    if scoring.slopes is not None:
+        slopes = scoring.slopes + document.slot.to(tl.int64) * scoring.slopes_stride + first_head
         slope = tl.load(slopes + queries.head) * LOG2_E
         position = position_of(queries.first_token + queries.token, document)
         distance = along(position, Q_AXIS) - along(keys.first_token + keys.token, 1 - Q_AXIS)
@@ -88,13 +88,13 @@ def dropout_gain(
     keys: Tile,
     document: Document,
     first_head: tl.tensor,
-    options: Options,
+    scoring: Scoring,
     Q_AXIS: tl.constexpr,
 ) -> tl.tensor:
     """0 for a dropped weight and 1 / (1 - p) for a kept one, by the hash in backends/dropout.py."""
-    seed = tl.load(options.seed)
+    seed = tl.load(scoring.seed)
     token = (document.q.start + queries.first_token + queries.token).to(tl.uint32)
     row = mix(mix(token ^ seed.to(tl.uint32)) + (first_head + queries.head).to(tl.uint32))
     column = mix((keys.first_token + keys.token).to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
     draw = (mix(along(row, Q_AXIS) ^ along(column, 1 - Q_AXIS)) >> SPARE_BITS).to(tl.int32)
-    return tl.where(draw < options.drop_below, 0.0, options.keep_gain)
+    return tl.where(draw < scoring.drop_below, 0.0, scoring.keep_gain)

@@ -1,0 +1,1 @@
+"""Development benchmarks. The one that users run is `packattn bench`."""

@@ -1,0 +1,5 @@
+import sys
+
+from packattn.cli import main
+
+sys.exit(main())

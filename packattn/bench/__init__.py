@@ -1,0 +1,1 @@
+"""What `packattn bench` runs. Nothing here is public."""

@@ -1,0 +1,40 @@
+"""The `packattn` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> exit status`. Only
+the one that was asked for is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import packattn
+
+__all__: list[str] = []
+
+COMMANDS = {
+    "check": "compare each usable backend with dense attention on this machine",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="packattn", description=packattn.__doc__)
+    parser.add_argument("--version", action="version", version=f"packattn {packattn.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    try:
+        for name, summary in COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if name in argv[:1]:
+                module = importlib.import_module(f"packattn.cli.{name}")
+                module.add_arguments(command)
+        arguments = parser.parse_args(argv)
+        return int(module.run(arguments))
+    except (ValueError, OSError, ImportError) as error:
+        print(f"packattn {argv[0]}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

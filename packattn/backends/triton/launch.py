@@ -14,8 +14,8 @@ from packattn.backends.protocol import Call, Gradients, empty_results, token_cou
 from packattn.backends.triton.kernels import offsets as offsets_kernel
 from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.forward import attention_forward
-from packattn.backends.triton.kernels.records import Scoring, Pack, Shape, Slots, Strided
-from packattn.backends.triton.tiles import RECOMPUTE_LIMIT, SHORT_LIMIT, Tiles, plan_for
+from packattn.backends.triton.kernels.records import Pack, Scoring, Shape, Slots, Strided
+from packattn.backends.triton.tiles import DELTA_COPIES, SHORT_LIMIT, Tiles, plan_for
 
 # The interpreter has no GPU of its own, so it runs an A100's tiles.
 _INTERPRETED = gpu.Gpu("Triton's interpreter", "sm_80", multiprocessors=1, shared_memory=0)
@@ -42,7 +42,7 @@ def backward(
 ) -> Gradients:
     q, k, v, out, d_out = map(_whole_vectors, (*call[:3], out, d_out))
     d_q, d_k, d_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    delta = torch.empty_like(lse)
+    delta = lse.new_empty((DELTA_COPIES, *lse.shape))
     d_sinks = None if call.sinks is None else torch.empty_like(lse)
     pack, group = _pack(call), q.shape[-2] // k.shape[-2]
     inputs = _strided(q, group), _strided(k, 1), _strided(v, 1), _strided(d_out, group)
@@ -95,15 +95,18 @@ def _classes(
     """The short class, then the other. The backward relies on that order."""
     plan = plan_for(arch, dtype.itemsize, max(qk_dim, v_dim))
     both = (plan.short_backward, plan.backward) if is_backward else (plan.short_forward, plan.forward)
-    sizes = group, qk_dim, v_dim, _width(qk_dim), _width(v_dim)
+    recompute_limit = DELTA_COPIES * plan.backward.owned
+    widest = max(16, 1 << (max(qk_dim, v_dim) - 1).bit_length())
     return tuple(
-        (Shape(*sizes, tiles.owned, tiles.step, short, SHORT_LIMIT, RECOMPUTE_LIMIT), tiles)
+        (
+            Shape(
+                group, qk_dim, v_dim, tiles.owned, tiles.step, min(tiles.slab, widest),
+                short, SHORT_LIMIT, recompute_limit,
+            ),
+            tiles,
+        )
         for short, tiles in zip((True, False), both, strict=True)
-    )
-
-
-def _width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
+    )  # fmt: skip
 
 
 def _pack(call: Call) -> Pack:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 # Documents of up to this many tokens form the short class, which has a launch of its own.
 SHORT_LIMIT = 64
-# Up to here the backward recomputes rowsum(dO * O) for each key tile; past here it is stored.
-RECOMPUTE_LIMIT = 256
+# In a document of up to this many key tiles, each tile computes rowsum(dO * O) for itself.
+DELTA_COPIES = 4
 MAX_HEAD_SIZE = 256
 
 
 class Tiles(NamedTuple):
     owned: int  # rows that a program writes
     step: int  # rows that it reads on each turn of its inner loop
+    slab: int  # columns in each strip of a tile
     warps: int
     stages: int  # of the pipeline that feeds that loop
 
@@ -32,19 +33,19 @@ class Plan(NamedTuple):
 
 # Triton gives each warp 16 rows of a tile, and warps beyond that repeat each other's work. So the
 # short class has two warps, which also lets four times as many of its blocks share an SM.
-_SHORT = Tiles(32, 32, 2, 1)
-_SHORT_WIDE = Tiles(16, 16, 4, 1)
+_SHORT = Tiles(32, 32, 32, 2, 1)
+_SHORT_WIDE = Tiles(16, 16, 16, 4, 1)
 
 # By the larger head size, rounded up.
 _AMPERE = {  # 163 KB of shared memory for a block
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 2)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 1)),
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 32, 8, 1)),
 }
 _HOPPER = {  # 227 KB
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 1)),
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 3), Tiles(64, 64, 64, 4, 2)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 32, 8, 1)),
 }
 _SMALL_MEMORY = {  # 99 KB: sm_86, sm_89, sm_120, and any NVIDIA GPU that is not listed
     64: _AMPERE[64],
@@ -52,14 +53,14 @@ _SMALL_MEMORY = {  # 99 KB: sm_86, sm_89, sm_120, and any NVIDIA GPU that is not
     256: _AMPERE[256],
 }
 _ROCM = {  # 64 KB, and warps of 64 lanes
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1)),
+    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
+    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 1), Tiles(32, 32, 32, 4, 1)),
 }
 _FLOAT32 = {  # no tensor cores, on any GPU
-    64: Plan(Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1)),
-    128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 8, 1), Tiles(32, 16, 8, 1)),
-    256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+    64: Plan(Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1)),
+    128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 32, 8, 1), Tiles(32, 16, 32, 8, 1)),
+    256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 16, 8, 1), Tiles(16, 16, 16, 8, 1)),
 }
 _BY_ARCH = {"sm_80": _AMPERE, "sm_90": _HOPPER, "sm_100": _HOPPER}
 

@@ -11,9 +11,13 @@ the phases apart keeps their accumulators out of each other's registers.
     dS = P * (dO V^T - delta),    delta = rowsum(dO * O) - dLSE
 
 Phase 1 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
-tokens it recomputes delta from O, which the launch reads anyway. In a longer one that would reread
-O too often, so delta is stored first, by the programs of the short class's launch: they have
-nothing else to do in such a document, and that launch comes first.
+tokens each program works that out first, into a scratch copy of its own: the launch reads O and dO
+anyway, so this adds no traffic past the cache. A longer document would reread them too often. Its
+delta is stored once, by the programs of the short class's launch, which comes first and has nothing
+else to do there.
+
+Delta stays out of phase 1's loop for a second reason. On sm_90, Triton 3.9 single-buffers a tile of
+dO that also feeds arithmetic, and refills it while `wgmma` is still reading it.
 """
 
 from typing import Any, NamedTuple
@@ -34,23 +38,30 @@ from packattn.backends.triton.kernels.documents import (
 )
 from packattn.backends.triton.kernels.memory import (
     load_statistic,
-    load_tile,
     open_contiguous,
     open_input,
     open_statistic,
     store_statistic,
-    store_tile,
 )
 from packattn.backends.triton.kernels.records import (
     Cursor,
     Document,
-    Scoring,
     Pack,
+    Scoring,
     Slots,
     Strided,
     Tile,
 )
-from packattn.backends.triton.kernels.scores import LOG2_E, along, dropout_gain, matmul, to_scores, visible
+from packattn.backends.triton.kernels.scores import LOG2_E, along, dropout_gain, masked, to_scores
+from packattn.backends.triton.kernels.slabs import (
+    accumulate,
+    all_products,
+    load_tile,
+    row_products,
+    scaled,
+    store_tile,
+    zero_tile,
+)
 
 
 class Work(NamedTuple):
@@ -70,13 +81,23 @@ class Work(NamedTuple):
 
 @triton.jit
 def compute_delta(
-    work: Work, queries: Tile, d_out: tl.tensor, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
+    work: Work, queries: Tile, d_out: tl.tuple, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
 ) -> tl.tensor:
-    out = load_tile(work.out, queries, SHAPE.v_dim, SHAPE.v_width)
-    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    out = load_tile(work.out, queries, SHAPE.v_dim, SHAPE.slab)
+    delta = row_products(out, d_out)
     if HAS_D_LSE:
         delta -= load_statistic(work.d_lse, queries)
     return delta
+
+
+@triton.jit
+def store_delta(
+    work: Work, first_row: tl.tensor, stop_row: tl.tensor, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
+) -> None:
+    for row in range(first_row, stop_row, SHAPE.owned):
+        queries = make_tile(row, work.document.q, SHAPE.owned, SHAPE.group)
+        d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
+        store_statistic(work.delta, queries, compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE))
 
 
 @triton.jit
@@ -97,9 +118,7 @@ def differentiate_softmax(
     scores, derivative = to_scores(
         products, queries, keys, document, work.first_head, scoring, Q_AXIS
     )
-    weights = tl.exp2(scores - along(lse * LOG2_E, Q_AXIS))
-    if edge:
-        weights = tl.where(visible(queries, keys, document, Q_AXIS), weights, 0.0)
+    weights = tl.exp2(masked(scores, lse * -LOG2_E, edge, queries, keys, document, Q_AXIS))
     gain = 1.0
     if scoring.seed is not None:
         gain = dropout_gain(queries, keys, document, work.first_head, scoring, Q_AXIS)
@@ -108,67 +127,59 @@ def differentiate_softmax(
 
 @triton.jit
 def key_gradients(
-    work: Work,
-    keys: Tile,
-    scoring: Scoring,
-    SHAPE: tl.constexpr,
-    HAS_D_LSE: tl.constexpr,
-    STORED_DELTA: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+    work: Work, keys: Tile, scoring: Scoring, SHAPE: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
     """Scores are `[keys, queries]` here, so that they feed the next matmul from registers."""
     document = work.document
-    k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.qk_width)
-    v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.v_width)
-    d_k = tl.zeros([SHAPE.owned, SHAPE.qk_width], tl.float32)
-    d_v = tl.zeros([SHAPE.owned, SHAPE.v_width], tl.float32)
+    k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.slab)
+    v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.slab)
+    d_k = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
+    d_v = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
 
     start, stop = queries_seeing(keys, document)
     for first_row in range(start * SHAPE.group, stop * SHAPE.group, SHAPE.step):
         queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
-        q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.qk_width)
-        d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.v_width)
+        q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
+        d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
         lse = load_statistic(work.lse, queries)
-        if STORED_DELTA:
-            delta = load_statistic(work.delta, queries)
-        else:
-            delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+        delta = load_statistic(work.delta, queries)
 
         # These sums run over rows, so rows past the document's end must be masked as well.
         edge = is_edge(queries, keys, document, SHAPE.owned)
         edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
         weights, d_products = differentiate_softmax(
-            matmul(k, tl.trans(q)), matmul(v, tl.trans(d_out)),
+            all_products(k, q), all_products(v, d_out),
             lse, delta, queries, keys, edge, work, scoring, 1,
         )  # fmt: skip
-        d_v = matmul(weights, d_out, d_v)
-        d_k = matmul(d_products, q, d_k)
-    return d_k * scoring.scale, d_v
+        d_v = accumulate(d_v, weights, d_out)
+        d_k = accumulate(d_k, d_products, q)
+    return scaled(d_k, scoring.scale), d_v
 
 
 @triton.jit
 def query_gradients(
     work: Work, queries: Tile, scoring: Scoring, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """dQ, with the rows' LSE and delta."""
     document = work.document
-    q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.qk_width)
-    d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.v_width)
+    q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
+    d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
     lse = load_statistic(work.lse, queries)
     delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
-    d_q = tl.zeros([SHAPE.owned, SHAPE.qk_width], tl.float32)
+    d_q = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
 
     start, stop = keys_of_tile(queries, document)
     for first_key in range(start, stop, SHAPE.step):
         keys = make_tile(first_key, document.kv, SHAPE.step, 1)
-        k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.qk_width)
-        v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.v_width)
+        k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.slab)
+        v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.slab)
         edge = is_edge(queries, keys, document, SHAPE.step)
         _, d_products = differentiate_softmax(
-            matmul(q, tl.trans(k)), matmul(d_out, tl.trans(v)),
+            all_products(q, k), all_products(d_out, v),
             lse, delta, queries, keys, edge, work, scoring, 0,
         )  # fmt: skip
-        d_q = matmul(d_products, k, d_q)
-    return d_q * scoring.scale, lse, delta
+        d_q = accumulate(d_q, d_products, k)
+    return scaled(d_q, scoring.scale), lse, delta
 
 
 @triton.jit(do_not_specialize=["parts", "slot_count", *Pack._fields[1:]])
@@ -180,7 +191,7 @@ def attention_backward(
     out: tl.tensor,
     lse: tl.tensor,
     d_lse: tl.tensor,
-    delta: tl.tensor,
+    delta: tl.tensor,  # scratch, [copies, heads, tokens]
     d_q: tl.tensor,
     d_k: tl.tensor,
     d_v: tl.tensor,
@@ -212,6 +223,8 @@ def attention_backward(
 
     heads = kv_heads * SHAPE.group
     first_head = kv_head * SHAPE.group
+    shares_delta = size_of(document) > SHAPE.recompute_limit
+    delta += tl.where(shares_delta, 0, tile).to(tl.int64) * heads * q_tokens
     work = Work(
         document,
         first_head,
@@ -227,23 +240,19 @@ def attention_backward(
     first_piece = tile * SHAPE.group + tl.maximum(part - 1, 0)
     stop_piece = tile * SHAPE.group + tl.where(parts == 1, SHAPE.group, part)
     stop_piece = tl.minimum(stop_piece, tl.cdiv(document.q.extent * SHAPE.group, SHAPE.owned))
-    stored_delta = size_of(document) > SHAPE.recompute_limit
 
     if ~in_size_class(document, SHAPE):
-        if SHAPE.short:
-            for piece in range(first_piece, tl.where(stored_delta, stop_piece, first_piece)):
-                rows = make_tile(piece * SHAPE.owned, document.q, SHAPE.owned, SHAPE.group)
-                d_out_tile = load_tile(work.d_out, rows, SHAPE.v_dim, SHAPE.v_width)
-                row_delta = compute_delta(work, rows, d_out_tile, SHAPE, HAS_D_LSE)
-                store_statistic(work.delta, rows, row_delta)
+        if SHAPE.short and shares_delta:
+            store_delta(work, first_piece * SHAPE.owned, stop_piece * SHAPE.owned, SHAPE, HAS_D_LSE)
         return
 
     if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
         keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
-        if not SHAPE.short and stored_delta:
-            d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE, HAS_D_LSE, True)
-        else:
-            d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE, HAS_D_LSE, False)
+        if ~shares_delta:
+            start, stop = queries_seeing(keys, document)
+            store_delta(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
+            tl.debug_barrier()
+        d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
         d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
         d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
         store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)

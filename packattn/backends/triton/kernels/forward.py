@@ -17,15 +17,21 @@ from packattn.backends.triton.kernels.documents import (
     sees_a_key,
 )
 from packattn.backends.triton.kernels.memory import (
-    load_tile,
     open_contiguous,
     open_input,
     open_statistic,
     store_statistic,
-    store_tile,
 )
-from packattn.backends.triton.kernels.records import Scoring, Pack, Slots, Strided
-from packattn.backends.triton.kernels.scores import LN_2, LOG2_E, dropout_gain, matmul, to_scores, visible
+from packattn.backends.triton.kernels.records import Pack, Scoring, Slots, Strided
+from packattn.backends.triton.kernels.scores import LN_2, LOG2_E, dropout_gain, masked, to_scores
+from packattn.backends.triton.kernels.slabs import (
+    accumulate,
+    all_products,
+    load_tile,
+    scaled,
+    store_tile,
+    zero_tile,
+)
 
 
 @triton.jit(do_not_specialize=["slot_count", *Pack._fields[1:]])
@@ -65,11 +71,11 @@ def attention_forward(
     q_cursor = open_input(q, document.q, q_row_length, first_head)
     k_cursor = open_input(k, document.kv, kv_row_length, kv_head)
     v_cursor = open_input(v, document.kv, kv_row_length, kv_head)
-    q_tile = load_tile(q_cursor, queries, SHAPE.qk_dim, SHAPE.qk_width)
+    q_tile = load_tile(q_cursor, queries, SHAPE.qk_dim, SHAPE.slab)
 
     peak = tl.full([SHAPE.owned], float("-inf"), tl.float32)
     mass = tl.zeros([SHAPE.owned], tl.float32)
-    total = tl.zeros([SHAPE.owned, SHAPE.v_width], tl.float32)
+    total = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
     if scoring.sinks is not None:  # a sink is one more key, whose value is 0
         peak = tl.load(scoring.sinks + first_head + queries.head) * LOG2_E
         mass += 1.0
@@ -77,11 +83,11 @@ def attention_forward(
     start, stop = keys_of_tile(queries, document)
     for first_key in range(start, stop, SHAPE.step):
         keys = make_tile(first_key, document.kv, SHAPE.step, 1)
-        k_tile = load_tile(k_cursor, keys, SHAPE.qk_dim, SHAPE.qk_width)
-        products = matmul(q_tile, tl.trans(k_tile))
+        k_tile = load_tile(k_cursor, keys, SHAPE.qk_dim, SHAPE.slab)
+        products = all_products(q_tile, k_tile)
         scores, _ = to_scores(products, queries, keys, document, first_head, scoring, 0)
-        if is_edge(queries, keys, document, SHAPE.step):
-            scores = tl.where(visible(queries, keys, document, 0), scores, float("-inf"))
+        edge = is_edge(queries, keys, document, SHAPE.step)
+        scores = masked(scores, tl.zeros_like(peak), edge, queries, keys, document, 0)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # no key seen yet
@@ -92,12 +98,12 @@ def attention_forward(
 
         if scoring.seed is not None:
             weights *= dropout_gain(queries, keys, document, first_head, scoring, 0)
-        v_tile = load_tile(v_cursor, keys, SHAPE.v_dim, SHAPE.v_width)
-        total = matmul(weights, v_tile, total * decay[:, None])
+        v_tile = load_tile(v_cursor, keys, SHAPE.v_dim, SHAPE.slab)
+        total = accumulate(scaled(total, decay[:, None]), weights, v_tile)
 
     live = sees_a_key(queries, document)
     mass = tl.where(live, mass, 1.0)
     out_cursor = open_contiguous(out, document.q, kv_heads * SHAPE.group, first_head, SHAPE.v_dim)
-    store_tile(out_cursor, queries, total * (1 / mass)[:, None], live, SHAPE.v_dim)
+    store_tile(out_cursor, queries, scaled(total, 1 / mass[:, None]), live, SHAPE.v_dim)
     row_lse = tl.where(live, (peak + tl.log2(mass)) * LN_2, float("-inf"))
     store_statistic(open_statistic(lse, document.q, q_tokens, first_head), queries, row_lse)

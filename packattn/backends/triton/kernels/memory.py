@@ -1,8 +1,4 @@
-"""Loads and stores of tiles.
-
-A tile's origin is a 64-bit address, and its rows lie at 32-bit offsets from there. Rows past the
-document's end are never read. They load as zeros, so a neighbour's NaN cannot reach a product.
-"""
+"""Addresses. A tile's origin is a 64-bit address, and its rows lie at 32-bit offsets from there."""
 
 import triton
 import triton.language as tl
@@ -39,31 +35,6 @@ def open_statistic(data: tl.tensor, span: Span, tokens: tl.tensor, head: tl.tens
 def row_addresses(cursor: Cursor, tile: Tile) -> tl.tensor:
     origin = cursor.origin + tl.cast(tile.first_token, tl.int64) * cursor.token_stride
     return origin + (tile.token * cursor.token_stride + tile.head * cursor.head_stride)
-
-
-@triton.jit
-def tile_addresses(
-    cursor: Cursor, tile: Tile, rows: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    column = tl.arange(0, WIDTH)[None, :]
-    mask = rows[:, None] if DIM == WIDTH else rows[:, None] & (column < DIM)
-    return row_addresses(cursor, tile)[:, None] + column, mask
-
-
-@triton.jit
-def load_tile(cursor: Cursor, tile: Tile, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    addresses, mask = tile_addresses(cursor, tile, tile.in_document, DIM, WIDTH)
-    return tl.load(addresses, mask=mask, other=0.0)
-
-
-@triton.jit
-def store_tile(
-    cursor: Cursor, tile: Tile, values: tl.tensor, live: tl.tensor, DIM: tl.constexpr
-) -> None:
-    """Store the `live` rows, and exact zeros in the slot's other rows."""
-    addresses, mask = tile_addresses(cursor, tile, tile.in_slot, DIM, values.shape[1])
-    values = tl.where(live[:, None], values, 0.0)
-    tl.store(addresses, values.to(cursor.origin.dtype.element_ty), mask=mask)
 
 
 @triton.jit

@@ -17,10 +17,9 @@ class Shape:
     group: int  # query heads to a key head
     qk_dim: int
     v_dim: int
-    qk_width: int  # the head sizes, rounded up to a power of two
-    v_width: int
     owned: int  # rows in the tile that a program writes
     step: int  # rows that it reads on each turn of its inner loop
+    slab: int  # columns in each strip of a tile
     short: bool  # which size class of documents the launch serves
     short_limit: int  # the longest document in the short class
     recompute_limit: int  # the longest whose backward recomputes delta

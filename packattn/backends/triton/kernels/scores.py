@@ -26,12 +26,6 @@ def along(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """16-bit operands take the tensor cores. float32 stays float32, and is not cut to TF32."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
-
-
-@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Near 0 the exponential form cancels, and a large cap would magnify that, so use the series."""
     square = x * x
@@ -67,12 +61,27 @@ def to_scores(
 
 
 @triton.jit
-def visible(queries: Tile, keys: Tile, document: Document, Q_AXIS: tl.constexpr) -> tl.tensor:
-    start, stop = keys_of_rows(queries, document)
-    key = along(keys.token, 1 - Q_AXIS)
-    start = along(start - keys.first_token, Q_AXIS)
-    stop = along(stop - keys.first_token, Q_AXIS)
-    return (key >= start) & (key < stop)
+def masked(
+    scores: tl.tensor,
+    row_term: tl.tensor,
+    edge: tl.tensor,
+    queries: Tile,
+    keys: Tile,
+    document: Document,
+    Q_AXIS: tl.constexpr,
+) -> tl.tensor:
+    """`scores + row_term` where the query sees the key, and minus infinity elsewhere.
+
+    The scores stay out of the branch. If they passed through it, Triton would not see that one
+    matmul feeds the next, and would send them through shared memory.
+    """
+    term = tl.broadcast_to(along(row_term, Q_AXIS), scores.shape)
+    if edge:
+        start, stop = keys_of_rows(queries, document)
+        key = along(keys.token, 1 - Q_AXIS) + along(keys.first_token - start, Q_AXIS)
+        count = along(tl.maximum(stop - start, 0), Q_AXIS)
+        term = tl.where(key.to(tl.uint32) < count.to(tl.uint32), term, float("-inf"))
+    return scores + term
 
 
 @triton.jit

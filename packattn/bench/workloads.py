@@ -1,9 +1,16 @@
-"""Document lengths like those of real data sets, drawn from their quantiles."""
+"""Document lengths: like those of real data sets, synthetic, or from the user's file."""
 
 from __future__ import annotations
 
 import bisect
+import itertools
+import json
+import math
 import random
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 _SHARES = (0.0, 0.10, 0.25, 0.50, 0.75, 0.90, 0.99, 1.0)
 
@@ -25,6 +32,8 @@ QUANTILES = {
 }
 SHORT_SETS = ("sst2", "alpaca", "gsm8k", "squad")
 LONG_SETS = ("openchat", "r1")
+FIXED_LENGTHS = tuple(32 << doubling for doubling in range(10))  # 32 to 16,384
+_SKEWED_SHORT = 64
 
 
 def draw(name: str, tokens: int, seed: int = 0) -> list[int]:
@@ -43,4 +52,66 @@ def _quantile(known: tuple[int, ...], share: float) -> int:
     """Geometric between the known quantiles, since lengths are close to log-normal."""
     upper = bisect.bisect_right(_SHARES, share)
     part = (share - _SHARES[upper - 1]) / (_SHARES[upper] - _SHARES[upper - 1])
-    return int(round(known[upper - 1] * (known[upper] / known[upper - 1]) ** part))
+    return round(known[upper - 1] * math.pow(known[upper] / known[upper - 1], part))
+
+
+def lengths_of(name: str, tokens: int, seed: int = 0) -> list[int]:
+    """A pack from a data set, from `fixed-N` (documents of N tokens), or from `skewed`."""
+    if name in QUANTILES:
+        return draw(name, tokens, seed)
+    if name == "skewed":
+        # The long document comes last, where a grid that runs in order starts it too late.
+        return [*_fill(lambda: _SKEWED_SHORT, tokens // 2), tokens - tokens // 2]
+    if match := re.fullmatch(r"fixed-([1-9]\d*)", name):
+        length = int(match[1])
+        if length > tokens:
+            raise ValueError(f"{name} needs a pack of at least {length} tokens, got {tokens}")
+        return _fill(lambda: length, tokens)
+    raise ValueError(
+        f"a workload must be one of {', '.join(QUANTILES)}, skewed or fixed-N; got {name!r}"
+    )
+
+
+def draw_from(histogram: Mapping[int, int], tokens: int, seed: int = 0) -> list[int]:
+    """Like `draw`, from counts of each length."""
+    lengths, totals = list(histogram), list(itertools.accumulate(histogram.values()))
+    generator = random.Random(seed)
+    return _fill(lambda: generator.choices(lengths, cum_weights=totals)[0], tokens)
+
+
+def read_histogram(path: Path) -> Counter[int]:
+    """From a JSON list of lengths, or lines of `length` or `length,count` under an optional header.
+
+    Empty documents are left out.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} must be a text file of lengths, and is not UTF-8") from None
+    unit, rows = "line", text.splitlines()
+    if text.lstrip().startswith("["):
+        try:
+            unit, rows = "entry", [json.dumps(entry) for entry in json.loads(text)]
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path} is not a JSON list: {error}") from None
+    histogram: Counter[int] = Counter()
+    for number, row in enumerate(rows, 1):
+        fields = row.replace(" ", "").strip()
+        if match := re.fullmatch(r"(\d+)(?:,(\d+))?", fields):
+            histogram[int(match[1])] += int(match[2] or 1)
+        elif fields and not (number == 1 and fields in ("length", "length,count")):
+            raise ValueError(
+                f"{path}, {unit} {number}: expected a length or `length,count`, got {row[:40]!r}"
+            )
+    del histogram[0]
+    if not +histogram:
+        raise ValueError(f"{path} holds no document with a token in it")
+    return +histogram
+
+
+def _fill(next_length: Callable[[], int], tokens: int) -> list[int]:
+    lengths = []
+    while tokens > 0:
+        lengths.append(min(next_length(), tokens))
+        tokens -= lengths[-1]
+    return lengths

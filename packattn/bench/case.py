@@ -1,0 +1,107 @@
+"""One problem to time, and the least work that solves it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    d_out: Tensor
+
+
+class Answer(NamedTuple):
+    out: Tensor
+    d_q: Tensor
+    d_k: Tensor
+    d_v: Tensor
+
+
+class Work(NamedTuple):
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    lengths: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+    causal: bool = True
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"the heads must be a multiple of the key heads, got {self.heads} and "
+                f"{self.kv_heads}"
+            )
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(self.lengths)]
+
+    @property
+    def tokens(self) -> int:
+        return self.offsets[-1]
+
+    @property
+    def grouped(self) -> bool:
+        return self.heads != self.kv_heads
+
+    def pairs_in(self, length: int) -> int:
+        """How many keys the queries of one document see, in all."""
+        return length * (length + 1) // 2 if self.causal else length * length
+
+    @cached_property
+    def visible_pairs(self) -> int:
+        return sum(map(self.pairs_in, self.lengths))
+
+    @property
+    def forward_work(self) -> Work:
+        """Two matmuls over the visible pairs. Reads q, k and v and writes the output, once each."""
+        vectors = 2 * (self.heads + self.kv_heads) * self.tokens
+        return Work(
+            4 * self.visible_pairs * self.heads * self.head_size,
+            vectors * self.head_size * self.dtype.itemsize,
+        )
+
+    @property
+    def backward_work(self) -> Work:
+        """Five matmuls. Moves the forward's four tensors and a gradient for each."""
+        return Work(self.forward_work.flops * 5 // 2, self.forward_work.bytes * 2)
+
+    def inputs(self) -> Inputs:
+        generator = torch.Generator(self.device).manual_seed(0)
+
+        def normal(heads: int) -> Tensor:
+            shape = self.tokens, heads, self.head_size
+            return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
+
+        return Inputs(*map(normal, (self.heads, self.kv_heads, self.kv_heads, self.heads)))
+
+    def summary(self) -> dict[str, Any]:
+        """For a result file."""
+        return {
+            "workload": self.workload,
+            "tokens": self.tokens,
+            "documents": len(self.lengths),
+            "longest": max(self.lengths),
+            "visible_pairs": self.visible_pairs,
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "head_size": self.head_size,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "causal": self.causal,
+        }

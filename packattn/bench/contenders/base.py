@@ -1,0 +1,69 @@
+"""What the benchmark asks of a contender."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packattn.bench.case import Case
+
+
+class Unavailable(Exception):
+    """The contender cannot run this case here. The message says why."""
+
+
+class Contender(ABC):
+    """One way to attend within documents, for one case. Making one may raise `Unavailable`."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+
+    @abstractmethod
+    def set_up(self) -> Any:
+        """From the lengths on the host, what every layer of a batch shares. Timed apart."""
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Any) -> Tensor:
+        """The differentiable call that each layer makes."""
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """`[tokens, heads, dim]` as a model built for this contender would hold it. Not timed."""
+        return x
+
+    def restore(self, x: Tensor) -> Tensor:
+        """The inverse of `arrange`."""
+        return x
+
+    def pairs(self) -> int:
+        """At least how many scores it computes for a head."""
+        return self.case.visible_pairs
+
+    def extra_bytes(self) -> int:
+        """About how much memory it needs for masks or padding."""
+        return 0
+
+
+class HeadsFirst(Contender):
+    """One that takes the pack as `[1, heads, tokens, dim]`."""
+
+    def arrange(self, x: Tensor) -> Tensor:
+        return x[None].transpose(1, 2)
+
+    def restore(self, x: Tensor) -> Tensor:
+        return x[0].transpose(0, 1)
+
+
+def document_of_each_token(case: Case) -> Tensor:
+    lengths = torch.tensor(case.lengths, device=case.device)
+    return torch.repeat_interleave(lengths, output_size=case.tokens).int()
+
+
+def require_gpu(case: Case, oldest: int = 0) -> None:
+    """`oldest` is a major compute capability."""
+    if case.device.type != "cuda":
+        raise Unavailable("it needs a GPU")
+    if not torch.version.hip and torch.cuda.get_device_capability(case.device)[0] < oldest:
+        raise Unavailable(f"it needs sm_{oldest}0 or later")

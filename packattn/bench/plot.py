@@ -1,0 +1,90 @@
+"""Results as a picture: a row for each shape, with data sets as bars and fixed lengths as lines."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from packattn.bench import results, table
+from packattn.bench.contenders import CONTENDERS
+
+# packattn in warm colours, FlashAttention's kernels in blue, the rest in green and grey.
+_PALETTE = (
+    "#d62728", "#8c1515", "#ff7f0e", "#e6a817", "#6baed6", "#2171b5", "#08306b", "#9e9ac8",
+    "#17becf", "#74c476", "#238b45", "#bdbdbd", "#8a8a8a", "#4d4d4d",
+)  # fmt: skip
+_COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
+
+
+def require_drawable(path: Path) -> None:
+    results.require_writable(path)
+    formats = _figure().canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise ValueError(f"the plot's name must end in a format such as .png or .svg, got {path}")
+
+
+def draw(result: dict[str, Any], path: Path) -> None:
+    panels: defaultdict[str, defaultdict[bool, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for case in result["cases"]:
+        if table.timed(case):
+            panels[table.shape_of(case)][_fixed_length(case) is not None].append(case)
+    if not panels:
+        raise ValueError("there is nothing to plot, because no contender ran")
+
+    figure = _figure(figsize=(11, 1 + 2.8 * len(panels)), layout="constrained")
+    figure.suptitle(f"Forward plus backward, measured on {results.describe(result)}", fontsize=9)
+    grid, handles = figure.add_gridspec(len(panels), 2), {}
+    for row, (shape, kinds) in enumerate(panels.items()):
+        for fixed, cases in kinds.items():
+            axes = figure.add_subplot(grid[row, int(fixed)] if len(kinds) == 2 else grid[row, :])
+            (_lines if fixed else _bars)(axes, cases)
+            axes.set_title(shape, fontsize=9)
+            axes.set_ylabel("TFLOP/s on visible pairs")
+            axes.set_ylim(bottom=0)
+            axes.spines[["top", "right"]].set_visible(False)
+            handles.update(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(path, dpi=150)
+
+
+def _figure(**options: object) -> Any:
+    try:
+        return importlib.import_module("matplotlib.figure").Figure(**options)
+    except ImportError:
+        raise ImportError("a plot needs matplotlib: pip install 'packattn[plot]'") from None
+
+
+def _fixed_length(case: dict[str, Any]) -> int | None:
+    return case["longest"] if re.fullmatch(r"fixed-\d+", case["workload"]) else None
+
+
+def _series(cases: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
+    """Each contender's TFLOP/s, by the index of the case."""
+    series: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for index, case in enumerate(cases):
+        for name, row in table.timed(case).items():
+            series[name][index] = row["flops_per_second"] / 1e12
+    return series
+
+
+def _bars(axes: Any, cases: list[dict[str, Any]]) -> None:
+    series = _series(cases)
+    width = 0.8 / len(series)
+    for place, (name, rates) in enumerate(series.items()):
+        centres = [index - 0.4 + (place + 0.5) * width for index in rates]
+        axes.bar(centres, list(rates.values()), width, label=name, color=_COLOURS[name])
+    axes.set_xticks(range(len(cases)), [case["workload"] for case in cases], fontsize=8)
+
+
+def _lines(axes: Any, cases: list[dict[str, Any]]) -> None:
+    cases = sorted(cases, key=lambda case: case["longest"])
+    lengths = [case["longest"] for case in cases]
+    for name, rates in _series(cases).items():
+        at = [lengths[index] for index in rates]
+        axes.plot(at, list(rates.values()), marker=".", label=name, color=_COLOURS[name])
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(lengths, map(str, lengths), fontsize=8)
+    axes.set_xlabel("tokens in a document")

@@ -1,0 +1,112 @@
+"""Results as text."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from packattn.bench.contenders import is_ours
+from packattn.bench.timer import Timing
+
+LEGEND = """\
+Times are medians in ms, with half the interquartile range. The rates are for forward plus backward,
+and count visible pairs only. `relative` is the time over that of packattn's fastest backend."""
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is set flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def figure(value: float) -> str:
+    """Three significant digits, with no exponent."""
+    decimals = max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
+    return f"{value:,.{min(decimals, 4)}f}"
+
+
+def milliseconds(timing: Timing) -> str:
+    return f"{figure(timing.median * 1e3)} {f'±{timing.spread:.0%}':>4}"
+
+
+def shape_of(case: dict[str, Any]) -> str:
+    heads = f"{case['heads']} head{'s' * (case['heads'] > 1)} of {case['head_size']}"
+    if case["kv_heads"] != case["heads"]:
+        heads += f" on {case['kv_heads']} key head{'s' * (case['kv_heads'] > 1)}"
+    causal = "causal" if case["causal"] else "not causal"
+    return f"{case['tokens']:,} tokens, {heads}, {case['dtype']}, {causal}"
+
+
+def timed(case: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: row for name, row in case["contenders"].items() if row["status"] == "ok"}
+
+
+def case_table(case: dict[str, Any]) -> str:
+    title = (
+        f"{case['workload']}: {shape_of(case)}; {case['documents']:,} "
+        f"document{'s' * (case['documents'] > 1)} of up to {case['longest']:,}"
+    )
+    rows = timed(case)
+    if not rows:
+        return f"{title}\nNo contender ran."
+    best = min((row["seconds"] for name, row in rows.items() if is_ours(name)), default=None)
+    cells = {name: _cells(row, best) for name, row in rows.items()}
+    header = ["", *next(iter(cells.values()))]
+    return f"{title}\n{columns([header, *([name, *row.values()] for name, row in cells.items())])}"
+
+
+def _cells(row: dict[str, Any], best: float | None) -> dict[str, str]:
+    set_up, forward, backward = (Timing(**row[key]) for key in ("set_up", "forward", "backward"))
+    cells = {
+        "forward": milliseconds(forward),
+        "backward": milliseconds(backward),
+        "set-up": figure(max(set_up.median, set_up.host or 0) * 1e3),
+    }
+    if forward.host is not None and backward.host is not None:
+        cells["host"] = f"{figure(forward.host * 1e3)} + {figure(backward.host * 1e3)}"
+    if row["peak_bytes"] is not None:
+        cells["peak MiB"] = figure(row["peak_bytes"] / 2**20)
+    cells["tokens/s"] = figure(row["tokens_per_second"])
+    cells["TFLOP/s"] = figure(row["flops_per_second"] / 1e12)
+    cells["roofline"] = f"{row['roofline_share']:.0%}"
+    if best is not None:
+        cells["relative"] = f"{row['seconds'] / best:.2f}"
+    return cells
+
+
+def absences(cases: Sequence[dict[str, Any]]) -> str:
+    """Each contender that was not timed somewhere, with the reason."""
+    where: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for case in cases:
+        for name, row in case["contenders"].items():
+            if row["status"] != "ok":
+                where[name, row["status"], row["reason"]].append(case["workload"])
+    lines = []
+    for (name, status, reason), workloads in where.items():
+        place = "" if len(workloads) == len(cases) else f" on {', '.join(dict.fromkeys(workloads))}"
+        lines.append(f"  {name}: {status}{place}: {reason}")
+    return "\n".join(["Not timed:", *lines]) if lines else ""
+
+
+def against_fastest_peer(case: dict[str, Any]) -> tuple[str, str, float] | None:
+    """Our fastest backend, the fastest of the others, and how many times as fast ours is."""
+    seconds = {name: row["seconds"] for name, row in timed(case).items()}
+    ranking = sorted(seconds, key=seconds.__getitem__)
+    ours = next(filter(is_ours, ranking), None)
+    peer = next((name for name in ranking if not is_ours(name)), None)
+    return None if ours is None or peer is None else (ours, peer, seconds[peer] / seconds[ours])
+
+
+def summary(cases: Iterable[dict[str, Any]]) -> str:
+    rows = [
+        ["workload", "tokens", "heads", "size", "packattn's fastest", "fastest peer", "speed-up"]
+    ]
+    for case in cases:
+        if found := against_fastest_peer(case):
+            shape = f"{case['tokens']:,}", f"{case['heads']}/{case['kv_heads']}", case["head_size"]
+            rows.append([case["workload"], *map(str, shape), *found[:2], f"{found[2]:.2f}"])
+    return columns(rows) if len(rows) > 1 else ""

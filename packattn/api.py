@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packattn import ops
+from packattn import ops, prefixes
 from packattn.arguments import build_call, check_rank
 from packattn.backends import BACKENDS
 from packattn.backends.protocol import Call
-from packattn.layout import Boundaries
+from packattn.layout import Boundaries, Layout
 from packattn.reference import dense_attention
 
 BACKEND_NAMES = ("auto", *BACKENDS, "reference")
@@ -63,11 +63,10 @@ def attention(
         an output of 0 and an LSE of minus infinity.
     """
     check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, dim]")
-    call = build_call(
+    out, lse = run(
         q, k, v, cu_seqlens, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks,
-        dropout_p, deterministic,
+        dropout_p, deterministic, backend,
     )  # fmt: skip
-    out, lse = run(call, backend)
     return (out, lse) if return_lse else out
 
 
@@ -98,14 +97,47 @@ def reference_attention(
     )  # fmt: skip
 
 
-def run(call: Call, backend: str) -> tuple[Tensor, Tensor]:
-    """The output and the LSE of a validated call."""
+def run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Boundaries,
+    cu_seqlens_k: Boundaries | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = True,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. This is `attention` for the package's own adapters.
+
+    It also takes `[rows, length, heads, dim]`, in place. Offsets then index `rows * length`.
+    """
+    check_backend(backend)
+    call = build_call(
+        q, k, v, cu_seqlens, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks,
+        dropout_p, deterministic,
+    )  # fmt: skip
+    if isinstance(cu_seqlens, Layout) and (shared := cu_seqlens._prefixes) is not None:
+        call = prefixes.own_call(call, shared)
+        if backend == "reference":
+            return dense(call, shared.parents.to(q.device))
+        return prefixes.attend(call, shared, backend)
+    return dense(call) if backend == "reference" else ops.attend(call, backend)
+
+
+def check_backend(backend: str) -> None:
     if backend not in BACKEND_NAMES:
         raise ValueError(f"backend must be one of {BACKEND_NAMES}, got {backend!r}")
-    return _reference(call) if backend == "reference" else ops.attend(call, backend)
 
 
-def _reference(call: Call) -> tuple[Tensor, Tensor]:
+def dense(
+    call: Call, parents: Tensor | None = None, precise: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     q, k, v = (x.flatten(0, -3) for x in (call.q, call.k, call.v))
     q_slots = call.q_offsets, call.q_used
     kv_slots = q_slots if call.kv_offsets is None else (call.kv_offsets, call.kv_used)
@@ -114,5 +146,6 @@ def _reference(call: Call) -> tuple[Tensor, Tensor]:
             q, k, v, *q_slots, *kv_slots, scale=call.scale,
             window=(call.window_left, call.window_right), softcap=call.softcap,
             alibi_slopes=call.alibi_slopes, sinks=call.sinks, dropout_p=call.dropout_p,
+            parents=parents, precise=precise,
         )  # fmt: skip
     return out.view(*call.q.shape[:-1], v.shape[-1]), lse

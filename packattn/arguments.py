@@ -23,15 +23,15 @@ def build_call(
     k: Tensor,
     v: Tensor,
     cu_seqlens: Boundaries,
-    cu_seqlens_k: Boundaries | None,
-    causal: bool,
-    scale: float | None,
-    window: Sequence[int] | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    dropout_p: float,
-    deterministic: bool,
+    cu_seqlens_k: Boundaries | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = True,
 ) -> Call:
     """q, k and v are known to be tensors, all `[tokens, ...]` or all `[rows, length, ...]`."""
     q, k, v = _autocast(q, k, v)
@@ -39,6 +39,9 @@ def build_call(
     q_offsets, q_used = _slots(cu_seqlens, q, "cu_seqlens")
     kv_offsets = kv_used = None
     if cu_seqlens_k is not None:
+        for boundaries in cu_seqlens, cu_seqlens_k:
+            if isinstance(boundaries, Layout) and boundaries._prefixes is not None:
+                raise ValueError("cu_seqlens_k cannot be used with shared prefixes")
         kv_offsets, kv_used = _slots(cu_seqlens_k, k, "cu_seqlens_k")
         if kv_offsets.shape != q_offsets.shape:
             raise ValueError(
@@ -148,7 +151,7 @@ def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]
 def _number(value: float, name: str) -> float:
     if isinstance(value, Tensor):  # its gradient would be dropped, and reading it would sync
         raise TypeError(f"{name} must be a Python number, got a tensor")
-    if not hasattr(value, "__float__"):
+    if not isinstance(value, (float, int)) and not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
@@ -159,7 +162,11 @@ def _window(window: Sequence[int]) -> tuple[int, int]:
     try:
         left, right = (side if isinstance(side, int) else operator.index(side) for side in window)
     except (TypeError, ValueError):
-        raise TypeError(f"window must be a pair of integers (left, right), got {window!r}") from None
+        raise TypeError(
+            f"window must be a pair of integers (left, right), got {window!r}"
+        ) from None
     if left < -1 or right < -1:
-        raise ValueError(f"each side of window must be at least 0, or -1 for no bound, got {window}")
+        raise ValueError(
+            f"each side of window must be at least 0, or -1 for no bound, got {window}"
+        )
     return min(left, MAX_TOKENS), min(right, MAX_TOKENS)

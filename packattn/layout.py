@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,15 @@ from packattn.offsets import (
 Device: TypeAlias = "torch.device | str | int"
 
 
+class Prefixes(NamedTuple):
+    """What the responses of each group see besides themselves."""
+
+    queries: Layout  # a group's responses, taken as one document
+    keys: Layout  # its prefix, in the same slot
+    parents: Tensor  # int64 [slots]: the slot of each response's prefix, and -1 for a prefix
+    longest: int  # prefix and one response together
+
+
 class Layout:
     """The boundaries of a pack's documents. Build one for each batch, with a `from_` method.
 
@@ -31,16 +40,17 @@ class Layout:
     lies before one. Tokens after the last slot are padding too.
     """
 
-    __slots__ = ("_fits", "_offsets", "_shape", "_used")
+    __slots__ = ("_fits", "_offsets", "_prefixes", "_shape", "_used")
     _offsets: Tensor  # int32 [slots + 1]
     _used: Tensor | None  # int32 [slots], 0 for padding; None if there is no padding slot
     _shape: tuple[int, ...] | None  # of the ids that it was built from
+    _prefixes: Prefixes | None
     _fits: set[tuple[int, int]]  # each (tokens, row length) that it has been checked against
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
-            "build a Layout with from_lengths, from_cu_seqlens, from_position_ids or "
-            "from_segment_ids"
+            "build a Layout with from_lengths, from_cu_seqlens, from_position_ids, "
+            "from_segment_ids or from_groups"
         )
 
     @classmethod
@@ -107,12 +117,48 @@ class Layout:
         gapless = flat.device.type == "cpu" and bound is None and bool(used.all())
         return _build(offsets, None if gapless else used, ids.shape)
 
+    @classmethod
+    def from_groups(cls, groups: Iterable[tuple[int, Iterable[int]]]) -> Layout:
+        """From `[(prefix_length, [response_length, ...]), ...]`: each prefix once, then its responses.
+
+        A response sees its prefix and itself, and its positions continue from the prefix.
+        """
+        lengths: list[int] = []
+        parents: list[int] = []
+        queries, keys = [0], [0]  # two slots to a group: one to skip the prefix, one to attend
+        used: list[tuple[int, int]] = []
+        longest = 0
+        for index, group in enumerate(groups):
+            prefix, responses = _as_group(group, f"groups[{index}]")
+            start, total = keys[-1], sum(responses)
+            parents += [-1, *[len(lengths)] * len(responses)]
+            lengths += [prefix, *responses]
+            queries += [start + prefix, start + prefix + total]
+            keys += [start, start + prefix + total]
+            used += [(0, 0), (total, prefix)]
+            longest = max(longest, prefix + max(responses, default=0))
+        own = cls.from_lengths(lengths)
+        with torch.inference_mode(False), torch.device("cpu"):
+            q_used, kv_used = torch.tensor(used).view(-1, 2).unbind(1)
+            prefixes = Prefixes(
+                _build(torch.tensor(queries), q_used),
+                _build(torch.tensor(keys), kv_used),
+                torch.tensor(parents, dtype=torch.int64),
+                longest,
+            )
+        return _assemble(own._offsets, None, None, prefixes, set())
+
     @property
     def cu_seqlens(self) -> Tensor:
         """A copy of the slots' offsets, as int32 `[slots + 1]`.
 
         Code that sees only these takes padding between documents for a document of its own.
         """
+        if self._prefixes is not None:
+            raise ValueError(
+                "offsets cannot express shared prefixes, so this layout has no cu_seqlens; "
+                "pass the Layout itself"
+            )
         return self._offsets.clone()
 
     @property
@@ -134,23 +180,33 @@ class Layout:
             check_offsets(self._offsets, self._used, tokens, tokens, "cu_seqlens")
         shape = (tokens,) if tokens is not None else self._shape or (int(self._offsets[-1]),)
         count = torch.Size(shape).numel()
-        _, position, real = slot_of_each_token(self._offsets, self._used, count)
+        slot, position, real = slot_of_each_token(self._offsets, self._used, count)
+        if self._prefixes is not None:
+            position += F.pad(self._offsets.diff(), (0, 1))[self._parent_of(slot, self._prefixes)]
         return (position * real).view(shape)
+
+    def target_indices(self) -> tuple[Tensor, Tensor]:
+        """`(sources, targets)`: the logits at `sources[i]` predict the token at `targets[i]`.
+
+        Every token but a document's first is a target. With shared prefixes, a prefix's last token
+        is the source for the first token of each response. On a GPU this syncs.
+        """
+        tokens = int(self._offsets[-1])
+        targets = self.position_ids(tokens).nonzero()[:, 0]
+        if self._prefixes is None:
+            return targets - 1, targets
+        slot, position, _ = slot_of_each_token(self._offsets, self._used, tokens)
+        prefix_stop = self._offsets[self._parent_of(slot[targets], self._prefixes) + 1]
+        return torch.where(position[targets] == 0, prefix_stop, targets) - 1, targets
 
     def to(self, device: Device, *, non_blocking: bool = False) -> Layout:
         # A copy to the host must land before anyone reads it.
         non_blocking = non_blocking and self.device.type == "cpu"
-        with torch.inference_mode(False):
-            offsets = self._offsets.to(device, non_blocking=non_blocking)
-            if offsets is self._offsets:
-                return self
-            used = None if self._used is None else self._used.to(device, non_blocking=non_blocking)
-        return _assemble(offsets, used, self._shape, set(self._fits))
+        return self._moved(lambda x: x.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Layout:
         """What `DataLoader(pin_memory=True)` calls."""
-        used = None if self._used is None else self._used.pin_memory()
-        return _assemble(self._offsets.pin_memory(), used, self._shape, set(self._fits))
+        return self._moved(Tensor.pin_memory)
 
     def validate(self, tokens: int | None = None) -> None:
         """Raise `ValueError`, naming the entry, if the offsets are bad or pass `tokens`. Syncs."""
@@ -158,14 +214,32 @@ class Layout:
         used = None if self._used is None else self._used.cpu()
         check_offsets(self._offsets.cpu(), used, limit, limit, "cu_seqlens")
 
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Layout:
+        with torch.inference_mode(False):
+            offsets = move(self._offsets)
+            if offsets is self._offsets:
+                return self
+            used = None if self._used is None else move(self._used)
+            prefixes = self._prefixes
+            if prefixes is not None:
+                queries, keys, parents, longest = prefixes
+                prefixes = Prefixes(queries._moved(move), keys._moved(move), move(parents), longest)
+        return _assemble(offsets, used, self._shape, prefixes, set(self._fits))
+
+    @staticmethod
+    def _parent_of(slot: Tensor, prefixes: Prefixes) -> Tensor:
+        return F.pad(prefixes.parents, (0, 1), value=-1)[slot]
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Layout is immutable; build a new one")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _assemble, (self._offsets, self._used, self._shape, set())
+        return _assemble, (self._offsets, self._used, self._shape, self._prefixes, set())
 
     def __repr__(self) -> str:
         slots = len(self._offsets) - 1
+        if self._prefixes is not None:
+            return f"Layout({slots} prefixes and responses, device='{self.device}')"
         if self.device.type != "cpu" or slots > 16:
             return f"Layout({slots} slots, device='{self.device}')"
         lengths = "" if self._used is None else f", lengths={self._used.tolist()}"
@@ -179,20 +253,38 @@ def _build(offsets: Tensor, used: Tensor | None = None, shape: torch.Size | None
     # Autograd cannot save a tensor that was made in inference mode.
     with torch.inference_mode(False):
         offsets = offsets.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
-        used = None if used is None else used.to(torch.int32, copy=True)
+        used = None if used is None else used.to(torch.int32, copy=True).contiguous()
     if shape is None:
-        return _assemble(offsets, used, None, set())
+        return _assemble(offsets, used, None, None, set())
     tokens = shape.numel()
-    return _assemble(offsets, used, tuple(shape), {(tokens, tokens), (tokens, shape[-1])})
+    return _assemble(offsets, used, tuple(shape), None, {(tokens, tokens), (tokens, shape[-1])})
 
 
 def _assemble(
-    offsets: Tensor, used: Tensor | None, shape: tuple[int, ...] | None, fits: set[tuple[int, int]]
+    offsets: Tensor,
+    used: Tensor | None,
+    shape: tuple[int, ...] | None,
+    prefixes: Prefixes | None,
+    fits: set[tuple[int, int]],
 ) -> Layout:
+    """Pickles name this function and its arguments, so both have to stay."""
     layout = object.__new__(Layout)
-    for name, value in ("_offsets", offsets), ("_used", used), ("_shape", shape), ("_fits", fits):
+    for name, value in zip(Layout.__slots__, (fits, offsets, prefixes, shape, used), strict=True):
         object.__setattr__(layout, name, value)
     return layout
+
+
+def _as_group(group: Any, name: str) -> tuple[int, list[int]]:
+    try:
+        prefix, responses = group
+        lengths = [operator.index(length) for length in (prefix, *responses)]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} must be (prefix_length, [response_length, ...]) in integers, got {group!r}"
+        ) from None
+    if min(lengths) < 0:
+        raise ValueError(f"{name} must not hold a negative length, got {group!r}")
+    return lengths[0], lengths[1:]
 
 
 def _as_ids(ids: Any, name: str, allow_bool: bool = False) -> Tensor:

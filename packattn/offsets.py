@@ -17,7 +17,9 @@ def as_integer_tensor(values: Any, name: str, allow_bool: bool = False) -> Tenso
     if isinstance(values, Tensor):
         tensor = values
     elif isinstance(values, (str, bytes, dict, set)) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a tensor or a list of integers, got {type(values).__name__}")
+        raise TypeError(
+            f"{name} must be a tensor or a list of integers, got {type(values).__name__}"
+        )
     else:
         entries = values.tolist() if hasattr(values, "tolist") else list(values)
         for index, entry in enumerate(entries):
@@ -64,7 +66,9 @@ def check_offsets(
 
     starts, stops = offsets[:-1], offsets[1:]
     require(offsets[:1] == 0, f"{name} must start at 0", entry)
-    require(starts <= stops, f"{name} must not decrease", lambda i: f"{entry(i + 1)} after {starts[i]}")
+    require(
+        starts <= stops, f"{name} must not decrease", lambda i: f"{entry(i + 1)} after {starts[i]}"
+    )
     require(offsets <= tokens, f"{name} must not pass the number of tokens, {tokens}", entry)
     if 0 < row_length < tokens:
         lengths = stops - starts if used is None else used

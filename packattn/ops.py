@@ -37,9 +37,7 @@ def attend(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     return results
 
 
-def own_offsets(
-    offsets: Tensor, used: Tensor | None, x: Tensor, tokens: int, name: str
-) -> Tensor:
+def own_offsets(offsets: Tensor, used: Tensor | None, x: Tensor, tokens: int, name: str) -> Tensor:
     """A checked int32 copy of `offsets` on the device of `x`, whose `tokens` they divide.
 
     Being a copy, it is safe from a caller who reuses the tensor before the backward runs.
@@ -59,7 +57,12 @@ def _is_watched(x: Tensor) -> bool:
 
 
 def _own_offsets(
-    offsets: Tensor, used: Tensor | None, device: torch.device, tokens: int, row_length: int, name: str
+    offsets: Tensor,
+    used: Tensor | None,
+    device: torch.device,
+    tokens: int,
+    row_length: int,
+    name: str,
 ) -> Tensor:
     if offsets.is_cuda and offsets.device == device and triton.why_unusable(device) is None:
         return triton.checked_offsets(offsets, used, tokens, row_length)

@@ -34,20 +34,26 @@ def dense_attention(
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
     dropout_p: float,
+    parents: Tensor | None = None,  # [slots]: another slot that each slot sees whole, or -1
+    precise: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE, computed in float32, or in float64 if that is what came in."""
+    """The output and the LSE, computed in `precise`: by default float32, or float64 for float64."""
     queries = _label(q_offsets, q_used, q.shape[0])
     keys = _label(kv_offsets, kv_used, k.shape[0])
     ahead = keys.from_end[None, :] - queries.from_end[:, None]  # documents align at their ends
-    mask = (queries.slot[:, None] == keys.slot[None, :]) & queries.real[:, None] & keys.real[None, :]
+    mask = (
+        (queries.slot[:, None] == keys.slot[None, :]) & queries.real[:, None] & keys.real[None, :]
+    )
     if window[0] >= 0:
         mask = mask & (ahead >= -window[0])
     if window[1] >= 0:
         mask = mask & (ahead <= window[1])
+    if parents is not None:
+        mask = mask | (F.pad(parents, (0, 1), value=-1)[queries.slot, None] == keys.slot[None, :])
     blind = ~mask.any(1)
 
     dtype, group = q.dtype, q.shape[1] // k.shape[1]
-    precise = torch.promote_types(dtype, torch.float32)
+    precise = precise or torch.promote_types(dtype, torch.float32)
     q = q.to(precise)
     k = k.to(precise).repeat_interleave(group, 1)
     v = v.to(precise).repeat_interleave(group, 1)

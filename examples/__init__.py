@@ -1,0 +1,1 @@
+"""Short programs to read and run, each as `python -m examples.NAME`."""

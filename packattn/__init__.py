@@ -2,6 +2,7 @@
 
 from packattn.api import attention, reference_attention
 from packattn.layout import Layout
+from packattn.sdpa import packed, scaled_dot_product_attention
 
-__all__ = ["Layout", "attention", "reference_attention"]
+__all__ = ["Layout", "attention", "packed", "reference_attention", "scaled_dot_product_attention"]
 __version__ = "0.1.0"

@@ -1,0 +1,48 @@
+"""NaN and infinity in the neighbours and the padding change no bit, and padding stays zero."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packattn.checks.subject import Inputs, Mismatch, Results, Subject
+from packattn.layout import Layout
+from packattn.offsets import slot_of_each_token
+
+
+def check(subject: Subject, layout: Layout, tokens: int, **options: Any) -> None:
+    layout = layout.to(subject.device)
+    slot, _, real = slot_of_each_token(layout._offsets, layout._used, tokens)
+    rank = (layout.lengths > 0).cumsum(0)[slot.clamp(max=len(layout.lengths) - 1)]
+    inputs = subject.inputs(tokens)
+    clean = subject.run(inputs, layout, **options)
+    for parity, poison in (0, torch.nan), (1, torch.inf):
+        kept = real & (rank % 2 == parity)
+        poisoned = Inputs(*(x.masked_fill(~kept[:, None, None], poison) for x in inputs[:4]))
+        results = subject.run(poisoned, layout, **options)
+        require_same_bits(
+            rows(results, kept), rows(clean, kept), f"with {poison} in its neighbours"
+        )
+        for name, padding in rows(results, ~real).items():
+            if (padding != (-torch.inf if name == "lse" else 0)).any():
+                raise Mismatch(f"{name} is not blank in padding, with {poison} in the inputs there")
+
+
+def rows(results: Results, tokens: Tensor | slice) -> Results:
+    return {
+        name: x[:, tokens] if name == "lse" else x[tokens]
+        for name, x in results.items()
+        if name != "dsinks"
+    }
+
+
+def require_same_bits(found: Results, expected: Results, circumstance: str) -> None:
+    for name, x in found.items():
+        if x.isnan().any() or not torch.equal(_bytes(x), _bytes(expected[name])):
+            raise Mismatch(f"a document's {name} changes {circumstance}")
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -1,0 +1,57 @@
+"""`packattn check`: does each backend give the right answer on this machine?"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+import torch
+
+from packattn.arguments import build_call
+from packattn.backends import BACKENDS
+from packattn.checks import CHECKS
+from packattn.checks.subject import Subject
+from packattn.cli import environment
+
+# Between them: each dtype, both tuned head sizes, and groups of 1, 2 and 3 heads.
+_FORMS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    environment.add_device_argument(parser)
+    parser.add_argument(
+        "--backend", choices=BACKENDS, help="check only this one, and fail if it is not usable"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = environment.find_device(arguments.device)
+    print(environment.describe(device))
+    failures = 0
+    for name in [arguments.backend] if arguments.backend else BACKENDS:
+        if reason := BACKENDS[name].why_unusable(device):
+            print(f"\n{name}: not usable: {reason}")
+            failures += bool(arguments.backend)
+            continue
+        print(f"\n{name}: usable")
+        for line, failed in _check_backend(name, device):
+            print(f"  {line}", flush=True)
+            failures += failed
+    print(f"\nFAILED: {failures} in all" if failures else "\nAll checks passed.")
+    return 1 if failures else 0
+
+
+def _check_backend(name: str, device: torch.device) -> Iterator[tuple[str, bool]]:
+    for dtype, dim, heads in _FORMS:
+        subject = Subject(name, device, dtype, dim, heads)
+        form = f"{str(dtype).removeprefix('torch.')}, head size {dim}"
+        if reason := BACKENDS[name].why_refused(build_call(*subject.inputs(1)[:3], [0, 1])):
+            yield f"{form:24} not covered: {reason}", False
+            continue
+        for title, check in CHECKS.items():
+            try:
+                check(subject)
+            except Exception as error:  # a crash is a finding too, and the other checks go on
+                yield f"{form:24} {title:21} FAILED: {type(error).__name__}: {error}", True
+            else:
+                yield f"{form:24} {title:21} ok", False

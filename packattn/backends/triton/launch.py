@@ -70,7 +70,13 @@ def checked_offsets(offsets: Tensor, used: Tensor | None, tokens: int, row_lengt
     programs = -(-count // offsets_kernel.BLOCK.value)
     with gpu.driver.select(offsets.device):
         offsets_kernel.check_offsets[(programs,)](
-            offsets, used, copy, offsets.stride(0), count, tokens, max(row_length, 1),
+            offsets,
+            used,
+            copy,
+            offsets.stride(0),
+            count,
+            tokens,
+            max(row_length, 1),
             enable_fp_fusion=True,  # Triton 3.9 warns if this is left unsaid
         )
     return copy
@@ -94,7 +100,9 @@ def _classes(
 ) -> tuple[tuple[Shape, Tiles], ...]:
     """The short class, then the other. The backward relies on that order."""
     plan = plan_for(arch, dtype.itemsize, max(qk_dim, v_dim))
-    both = (plan.short_backward, plan.backward) if is_backward else (plan.short_forward, plan.forward)
+    both = (
+        (plan.short_backward, plan.backward) if is_backward else (plan.short_forward, plan.forward)
+    )
     recompute_limit = DELTA_COPIES * plan.backward.owned
     widest = max(16, 1 << (max(qk_dim, v_dim) - 1).bit_length())
     return tuple(
@@ -124,7 +132,9 @@ def _pack(call: Call) -> Pack:
 
 
 def _slots(call: Call) -> Slots:
-    return Slots(call.q_offsets, call.q_used, call.kv_offsets, call.kv_used)
+    q_used = call.q_offsets if call.q_used is None else call.q_used
+    kv_used = call.kv_offsets if call.kv_used is None else call.kv_used
+    return Slots(call.q_offsets, q_used, call.kv_offsets, kv_used)
 
 
 def _scoring(call: Call) -> Scoring:
@@ -145,7 +155,8 @@ def _strided(x: Tensor, group: int) -> Strided:
     """`x` where it lies, or a copy if 16-byte loads at 32-bit offsets within a tile cannot reach it."""
     size = x.element_size()
     *outer, token, head, last = (
-        stride * size if extent > 1 else 0 for stride, extent in zip(x.stride(), x.shape, strict=True)
+        stride * size if extent > 1 else 0
+        for stride, extent in zip(x.stride(), x.shape, strict=True)
     )
     row = outer[0] if outer else 0
     if last != size or (x.data_ptr() | row | token | head) % 16:

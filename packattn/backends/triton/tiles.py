@@ -58,7 +58,12 @@ _ROCM = {  # 64 KB, and warps of 64 lanes
     256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 1), Tiles(32, 32, 32, 4, 1)),
 }
 _FLOAT32 = {  # no tensor cores, on any GPU
-    64: Plan(Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1), Tiles(32, 32, 32, 4, 1)),
+    64: Plan(
+        Tiles(32, 32, 32, 4, 1),
+        Tiles(32, 32, 32, 4, 1),
+        Tiles(32, 32, 32, 4, 1),
+        Tiles(32, 32, 32, 4, 1),
+    ),
     128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 32, 8, 1), Tiles(32, 16, 32, 8, 1)),
     256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 16, 8, 1), Tiles(16, 16, 16, 8, 1)),
 }

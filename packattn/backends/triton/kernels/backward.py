@@ -92,7 +92,11 @@ def compute_delta(
 
 @triton.jit
 def store_delta(
-    work: Work, first_row: tl.tensor, stop_row: tl.tensor, SHAPE: tl.constexpr, HAS_D_LSE: tl.constexpr
+    work: Work,
+    first_row: tl.tensor,
+    stop_row: tl.tensor,
+    SHAPE: tl.constexpr,
+    HAS_D_LSE: tl.constexpr,
 ) -> None:
     for row in range(first_row, stop_row, SHAPE.owned):
         queries = make_tile(row, work.document.q, SHAPE.owned, SHAPE.group)
@@ -267,4 +271,6 @@ def attention_backward(
         if scoring.sinks is not None:
             sink = tl.load(scoring.sinks + first_head + queries.head)
             terms = tl.where(live, -tl.exp(sink - q_lse) * q_delta, 0.0)
-            store_statistic(open_statistic(d_sinks, document.q, q_tokens, first_head), queries, terms)
+            store_statistic(
+                open_statistic(d_sinks, document.q, q_tokens, first_head), queries, terms
+            )

@@ -74,8 +74,8 @@ def load_span(
     start = clamp(tl.load(offsets + slot), 0, tokens)
     extent = clamp(tl.load(offsets + slot + 1, mask=~is_tail, other=tokens), start, tokens) - start
     length = tl.where(is_tail, 0, tl.minimum(extent, row_length - start % row_length))
-    if used is not None:
-        length = clamp(tl.load(used + slot, mask=~is_tail, other=0), 0, length)
+    has_count = ~is_tail & (used.to(tl.int64) != offsets.to(tl.int64))
+    length = clamp(tl.load(used + slot, mask=has_count, other=length), 0, length)
     return Span(start, length, extent)
 
 

@@ -39,6 +39,8 @@ class Strided(NamedTuple):
 
 
 class Slots(NamedTuple):
+    """Where every slot is full, `used` is the offsets again: padding then needs no new compile."""
+
     q_offsets: Any
     q_used: Any
     kv_offsets: Any

@@ -88,7 +88,7 @@ class Layout:
 
     @classmethod
     def from_segment_ids(cls, ids: Any, *, max_documents: int | None = None) -> Layout:
-        """From `[tokens]` or `[rows, length]`. A run of one id in a row is a document; 0 is padding.
+        """From `[tokens]` or `[rows, length]`. Each run of one id is a document; 0 is padding.
 
         An attention mask of ones and zeros is a special case. On a GPU this syncs once, unless
         `max_documents` bounds the count.
@@ -119,7 +119,7 @@ class Layout:
 
     @classmethod
     def from_groups(cls, groups: Iterable[tuple[int, Iterable[int]]]) -> Layout:
-        """From `[(prefix_length, [response_length, ...]), ...]`: each prefix once, then its responses.
+        """From `[(prefix_length, [response_length, ...]), ...]`: a prefix, then its responses.
 
         A response sees its prefix and itself, and its positions continue from the prefix.
         """

@@ -1,4 +1,4 @@
-"""Checks of a backend against dense attention, for `packattn check`, `packattn tune` and the tests."""
+"""Checks of a backend against dense attention, for the commands and the tests."""
 
 from __future__ import annotations
 

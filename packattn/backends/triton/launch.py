@@ -152,7 +152,7 @@ def _scoring(call: Call) -> Scoring:
 
 
 def _strided(x: Tensor, group: int) -> Strided:
-    """`x` where it lies, or a copy if 16-byte loads at 32-bit offsets within a tile cannot reach it."""
+    """`x` in place, or a copy if 16-byte loads at 32-bit offsets within a tile cannot reach it."""
     size = x.element_size()
     *outer, token, head, last = (
         stride * size if extent > 1 else 0

@@ -1,8 +1,8 @@
 """Which tiles a kernel gets. Nothing is autotuned, and nothing depends on the pack.
 
 A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
-and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the compiler's
-figures behind each row.
+and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
+compiler's figures behind each row.
 """
 
 from __future__ import annotations
@@ -35,27 +35,25 @@ class Plan(NamedTuple):
 # short class has two warps, which also lets four times as many of its blocks share an SM.
 _SHORT = Tiles(32, 32, 32, 2, 1)
 _SHORT_WIDE = Tiles(16, 16, 16, 4, 1)
+_SHORT_64 = _SHORT, Tiles(32, 32, 32, 2, 2)
+_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 2)
+_SHORT_256 = _SHORT, _SHORT_WIDE
 
-# By the larger head size, rounded up.
-_AMPERE = {  # 163 KB of shared memory for a block
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 32, 8, 1)),
+# By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
+_MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 64, 4, 3)),
+    256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
-_HOPPER = {  # 227 KB
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 3), Tiles(64, 64, 64, 4, 2)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 32, 8, 1)),
-}
-_SMALL_MEMORY = {  # 99 KB: sm_86, sm_89, sm_120, and any NVIDIA GPU that is not listed
-    64: _AMPERE[64],
-    128: _AMPERE[128],
-    256: _AMPERE[256],
+_HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 64, 64, 4, 2)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 2), Tiles(64, 32, 64, 4, 2)),
+    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
 _ROCM = {  # 64 KB, and warps of 64 lanes
     64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
     128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 1), Tiles(32, 32, 32, 4, 1)),
+    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 1), Tiles(32, 16, 32, 4, 1)),
 }
 _FLOAT32 = {  # no tensor cores, on any GPU
     64: Plan(
@@ -67,12 +65,12 @@ _FLOAT32 = {  # no tensor cores, on any GPU
     128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 32, 8, 1), Tiles(32, 16, 32, 8, 1)),
     256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 16, 8, 1), Tiles(16, 16, 16, 8, 1)),
 }
-_BY_ARCH = {"sm_80": _AMPERE, "sm_90": _HOPPER, "sm_100": _HOPPER}
+_BY_ARCH = {"sm_90": _HOPPER, "sm_100": _HOPPER}
 
 
 def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
     if element_size == 4:
         table = _FLOAT32
     else:
-        table = _BY_ARCH.get(arch, _SMALL_MEMORY) if arch.startswith("sm_") else _ROCM
+        table = _BY_ARCH.get(arch, _MMA) if arch.startswith("sm_") else _ROCM
     return table[min(width for width in table if width >= head_size)]

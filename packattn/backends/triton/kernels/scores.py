@@ -27,7 +27,7 @@ def along(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the exponential form cancels, and a large cap would magnify that, so use the series."""
+    """Near 0 the exponential form cancels, and a large cap magnifies that, so use the series."""
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
     return tl.where(square < 1 / 64, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))

@@ -1,0 +1,119 @@
+"""Compiles and links `packattn._C` with ninja. It imports neither torch nor packattn.
+
+`CUDA_HOME` or the `PATH` gives nvcc, `CXX` the host compiler, `MAX_JOBS` the number of compilers
+at a time, and `PACKATTN_CUDA_ARCHS` the machine code to make, as in "80,90".
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent
+
+# Code for sm_80 also runs on sm_86 to sm_89. For any other GPU the driver compiles the PTX.
+DEFAULT_ARCHS = ("80", "90", "120")
+
+_COMMON_FLAGS = ("-std=c++17", f"-I{SOURCES}")
+_HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
+_RULES = """\
+rule compile
+  command = $compiler -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = Compiling $in
+"""
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+def find_nvcc() -> Path | None:
+    if home := os.environ.get("CUDA_HOME"):
+        found = shutil.which("nvcc", path=Path(home, "bin"))
+    else:
+        found = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    return Path(found) if found else None
+
+
+def compile_objects(directory: Path) -> list[Path]:
+    """Bring the object files in `directory` up to date, and list them."""
+    directory = directory.resolve()
+    directory.mkdir(parents=True, exist_ok=True)
+    nvcc, objects, plan = _nvcc(), [], _RULES
+    archs = _archs(nvcc)
+    for source in sorted([*SOURCES.rglob("*.cu"), *SOURCES.rglob("*.cpp")]):
+        name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
+        compiler = shlex.join([*nvcc, *_COMMON_FLAGS, *_flags(source, archs)])
+        escaped = re.sub("([$ :])", r"$\1", str(source))
+        plan += f"build {name}: compile {escaped}\n"
+        plan += f"  compiler = {compiler.replace('$', '$$')}\n"
+        objects.append(directory / name)
+    (directory / "build.ninja").write_text(plan)
+    jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+    print(_run([_ninja(), "-C", str(directory), *jobs]), end="")
+    return objects
+
+
+def link(objects: Iterable[Path], module: Path) -> None:
+    """The CUDA runtime goes in statically and stays private, so torch's own does not matter."""
+    module.parent.mkdir(parents=True, exist_ok=True)
+    flags = ["-shared", "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL"]
+    _run([*_nvcc(), *flags, *map(str, objects), "-o", str(module)])
+
+
+def _flags(source: Path, archs: list[str]) -> list[str]:
+    import pybind11
+
+    host = f"-Xcompiler={','.join(_HOST_FLAGS)}"
+    if source.suffix == ".cpp":
+        headers = pybind11.get_include(), sysconfig.get_path("include")
+        return ["-O2", host, *(f"-isystem={path}" for path in headers)]
+    code = ",".join([*(f"sm_{arch}" for arch in archs), "compute_80"])
+    warnings = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
+    return ["-O3", host, warnings, f"-gencode=arch=compute_80,code=[{code}]"]
+
+
+def _archs(nvcc: list[str]) -> list[str]:
+    known = [name.removeprefix("sm_") for name in _run([*nvcc, "--list-gpu-code"]).split()]
+    usable = [arch for arch in known if arch.isdigit() and int(arch) >= 80]
+    wanted = os.environ.get("PACKATTN_CUDA_ARCHS", "").replace(",", " ").split()
+    for arch in wanted:
+        if arch not in usable:
+            raise BuildError(
+                f"PACKATTN_CUDA_ARCHS names {arch!r}; with this nvcc it takes {', '.join(usable)}"
+            )
+    return wanted or [arch for arch in DEFAULT_ARCHS if arch in usable]
+
+
+def _nvcc() -> list[str]:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        home = os.environ.get("CUDA_HOME")
+        place = f"CUDA_HOME, {home}, has no bin/nvcc" if home else "it is not on the PATH"
+        raise BuildError(f"the CUDA kernels need nvcc, and {place}. Point CUDA_HOME at a toolkit")
+    release = re.search(r"release (\d+)\.\d+", _run([str(nvcc), "--version"]))
+    if release and int(release[1]) < 12:
+        raise BuildError(f"the CUDA kernels need CUDA 12 or later, and {nvcc} is {release[0]}")
+    return [str(nvcc), *([f"-ccbin={os.environ['CXX']}"] if os.environ.get("CXX") else [])]
+
+
+def _ninja() -> str:
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    if ninja is None:
+        raise BuildError("the CUDA kernels are built with ninja. Install it: pip install ninja")
+    return ninja
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        raise BuildError(f"{shlex.join(command)} failed:\n{result.stdout}")
+    return result.stdout

@@ -1,0 +1,34 @@
+// Index arithmetic.
+#pragma once
+
+#include "common/problem.h"
+#include "ptx/warp.cuh"
+
+namespace packattn {
+
+// Half-open; empty if `end <= begin`.
+struct Range {
+  int begin, end;
+
+  PACKATTN_DEVICE bool empty() const { return end <= begin; }
+  PACKATTN_DEVICE bool holds(int index) const { return begin <= index && index < end; }
+  PACKATTN_DEVICE bool holds(Range other) const { return begin <= other.begin && other.end <= end; }
+  PACKATTN_DEVICE Range operator&(Range other) const {
+    return {max(begin, other.begin), min(end, other.end)};
+  }
+};
+
+PACKATTN_DEVICE Range range_from(int begin, int size) { return {begin, begin + size}; }
+
+PACKATTN_DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+// These two are exact for 0 <= x < 2^31.
+PACKATTN_DEVICE int operator/(int x, const Divisor& divisor) {
+  return __umulhi(2u * x, divisor.multiplier) >> divisor.shift;
+}
+
+PACKATTN_DEVICE int operator%(int x, const Divisor& divisor) {
+  return x - x / divisor * divisor.value;
+}
+
+}  // namespace packattn

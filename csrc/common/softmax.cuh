@@ -1,0 +1,104 @@
+// Softmax in base 2 and its derivative, for 16 query rows in the registers of one warp.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "common/piece.cuh"
+
+namespace packattn {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+// Turns scores into exp2(score * scale_log2 - shift).
+PACKATTN_DEVICE void exponentiate(Piece& scores, float scale_log2, PerRow shift) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) scores.x[e] = ptx::exp2(fmaf(scores.x[e], scale_log2, -shift.of(e)));
+}
+
+// The forward's running state. For each tile of keys: `observe` every piece of scores, `advance`,
+// then `weigh` every piece. Hidden scores are minus infinity, and `scale_log2` must be positive.
+class OnlineSoftmax {
+ public:
+  static PACKATTN_DEVICE PerRow nothing_observed() { return {-INFINITY, -INFINITY}; }
+
+  static PACKATTN_DEVICE void observe(const Piece& scores, PerRow& highest) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) highest.of(e) = fmaxf(highest.of(e), scores.x[e]);
+  }
+
+  // Returns the factor for everything that was weighed before.
+  PACKATTN_DEVICE PerRow advance(PerRow highest, float scale_log2) {
+    PerRow factor;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float shift = fmaxf(shift_.half[h], ptx::quad_max(highest.half[h]) * scale_log2);
+      factor.half[h] = ptx::exp2(shift_.half[h] - shift);
+      shift_.half[h] = shift;
+      sum_.half[h] *= factor.half[h];
+    }
+    return factor;
+  }
+
+  PACKATTN_DEVICE void weigh(Piece& scores, float scale_log2) {
+    exponentiate(scores, scale_log2, shift_);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sum_.of(e) += scores.x[e];
+  }
+
+  struct Result {
+    PerRow factor;  // normalises the output
+    PerRow lse;     // in natural logarithms
+  };
+
+  PACKATTN_DEVICE Result finish() const {
+    Result result;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float sum = ptx::quad_sum(sum_.half[h]);
+      result.factor.half[h] = sum == 0 ? 0 : ptx::reciprocal(sum);
+      result.lse.half[h] = (shift_.half[h] + ptx::log2(sum)) * kLn2;
+    }
+    return result;
+  }
+
+ private:
+  // Finite from the start, so that a row with no key yet never computes infinity minus infinity.
+  PerRow shift_{-FLT_MAX, -FLT_MAX};
+  PerRow sum_{0, 0};  // over this lane's columns only
+};
+
+// Turns dP into dS = P * (dP - delta), still without the scale. delta is rowsum(P * dP) - dLSE.
+PACKATTN_DEVICE void differentiate(Piece& d_weights, const Piece& weights, PerRow delta) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) d_weights.x[e] = weights.x[e] * (d_weights.x[e] - delta.of(e));
+}
+
+// rowsum(P * dP) for rows whose keys are all at hand. It equals rowsum(dO * O) without reading O.
+// Dividing by rowsum(P) cancels the rounding of the LSE, which grows with the scores.
+class WeightedMean {
+ public:
+  PACKATTN_DEVICE void add(const Piece& weights, const Piece& values) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      total_.of(e) = fmaf(weights.x[e], values.x[e], total_.of(e));
+      weight_.of(e) += weights.x[e];
+    }
+  }
+
+  PACKATTN_DEVICE PerRow finish() const {
+    PerRow mean;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float weight = fmaxf(ptx::quad_sum(weight_.half[h]), FLT_MIN);
+      mean.half[h] = ptx::quad_sum(total_.half[h]) * ptx::reciprocal(weight);
+    }
+    return mean;
+  }
+
+ private:
+  PerRow total_{0, 0}, weight_{0, 0};
+};
+
+}  // namespace packattn

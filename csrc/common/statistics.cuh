@@ -1,0 +1,50 @@
+// The numbers that a query row has in [heads, tokens] tensors, for the 16 rows from `first_row` on.
+#pragma once
+
+#include "common/rows.cuh"
+#include "common/softmax.cuh"
+
+namespace packattn {
+
+// Rows past the document get `absent`.
+template <int kDim>
+PACKATTN_DEVICE PerRow load_per_row(const float* source, const SlotRows<kDim>& rows, int first_row,
+                                    float absent) {
+  PerRow x;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + Piece::row(half);
+    x.half[half] = row < rows.document().end ? __ldg(source + rows.lse_index(row)) : absent;
+  }
+  return x;
+}
+
+template <int kDim>
+PACKATTN_DEVICE void store_per_row(float* target, const SlotRows<kDim>& rows, int first_row,
+                                   PerRow x) {
+  const int half = ptx::lane() % 4, row = first_row + Piece::row(half);
+  if (half < 2 && row < rows.document().end) {
+    target[rows.lse_index(row)] = half ? x.half[1] : x.half[0];
+  }
+}
+
+// Infinite past the document, which makes the weights of those rows 0.
+template <int kDim>
+PACKATTN_DEVICE PerRow load_lse(const Backward& problem, const SlotRows<kDim>& rows,
+                                int first_row) {
+  return load_per_row(problem.lse, rows, first_row, INFINITY);
+}
+
+PACKATTN_DEVICE PerRow to_base_2(PerRow lse) {
+  return {lse.half[0] * kLog2E, lse.half[1] * kLog2E};
+}
+
+template <int kDim>
+PACKATTN_DEVICE PerRow subtract_d_lse(PerRow delta, const Backward& problem,
+                                      const SlotRows<kDim>& rows, int first_row) {
+  if (!problem.d_lse) return delta;
+  const PerRow d_lse = load_per_row(problem.d_lse, rows, first_row, 0);
+  return {delta.half[0] - d_lse.half[0], delta.half[1] - d_lse.half[1]};
+}
+
+}  // namespace packattn

@@ -1,0 +1,62 @@
+// Loads, stores and asynchronous copies. Shared memory is named by 32-bit addresses and reached
+// only through volatile statements, which keep their order among themselves and against barriers.
+#pragma once
+
+#include "ptx/warp.cuh"
+
+namespace packattn::ptx {
+
+PACKATTN_DEVICE uint32_t dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory));
+}
+
+// Starts a copy of 16 bytes that bypasses L1. Unless `present`, it reads nothing and writes zeros.
+PACKATTN_DEVICE void copy_async(uint32_t shared, const void* global, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(present ? 16 : 0));
+}
+
+// Closes this thread's current group of copies.
+PACKATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits for all but this thread's `kPending` latest groups. Other threads need a barrier as well.
+template <int kPending>
+PACKATTN_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+PACKATTN_DEVICE uint4 load_shared_16(uint32_t address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address));
+  return x;
+}
+
+PACKATTN_DEVICE float2 load_shared_pair(uint32_t address) {
+  float2 x;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "r"(address));
+  return x;
+}
+
+PACKATTN_DEVICE void store_shared_4(uint32_t address, uint32_t x) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x));
+}
+
+PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w));
+}
+
+PACKATTN_DEVICE void store_global_16(void* address, uint4 x) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w));
+}
+
+// An atomic addition that returns nothing, so nothing waits for it.
+PACKATTN_DEVICE void add_global(float* address, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
+}
+
+}  // namespace packattn::ptx

@@ -1,0 +1,63 @@
+// delta = rowsum(dO * O) for 16 rows, by one warp, with O going straight to registers.
+#pragma once
+
+#include "common/rows.cuh"
+#include "sm80/matmul.cuh"
+
+namespace packattn::sm80 {
+
+// Each quad holds two rows, 16 bytes at a time. That is not the order of columns that mma expects,
+// but a dot product only needs both sides to agree. Odd quads start half a line further on, which
+// keeps the loads from a swizzled tile free of bank conflicts.
+template <int kDim>
+class ChunkedRows {
+ public:
+  // Rows from `end` on are zeros.
+  PACKATTN_DEVICE void load(const QueryRows& source, int first, int end) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first + Piece::row(half);
+      const char* const start = source[row];
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const auto* chunk = reinterpret_cast<const uint4*>(start) + (lane_chunk() ^ i % 2 * 4);
+        chunks_[half][i] = row < end ? __ldg(chunk + i / 2 * 8) : uint4{};
+      }
+    }
+  }
+
+  template <Element kElement>
+  PACKATTN_DEVICE PerRow dot(const ChunkedRows& other) const {
+    return dot_chunks<kElement>([&](int half, int i) { return other.chunks_[half][i]; });
+  }
+
+  template <Element kElement>
+  PACKATTN_DEVICE PerRow dot(Tile<kDim> tile) const {
+    return dot_chunks<kElement>([&](int half, int i) {
+      return ptx::load_shared_16(tile.address(Piece::row(0), lane_chunk(), 8 * half, 4 * i));
+    });
+  }
+
+ private:
+  static constexpr int kChunks = kDim / 32;
+
+  static PACKATTN_DEVICE int lane_chunk() { return ptx::lane() % 8; }
+
+  // The diagonal of a matmul. The rest is thrown away, and it still takes a tenth of the
+  // instructions that unpacking and multiplying would.
+  template <Element kElement, typename Chunk>
+  PACKATTN_DEVICE PerRow dot_chunks(Chunk other) const {
+    Piece products{};
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const uint4 a0 = other(0, i), a1 = other(1, i), b0 = chunks_[0][i], b1 = chunks_[1][i];
+      multiply_piece<kElement>(products, {a0.x, a1.x, a0.y, a1.y}, {b0.x, b0.y, b1.x, b1.y});
+      multiply_piece<kElement>(products, {a0.z, a1.z, a0.w, a1.w}, {b0.z, b0.w, b1.z, b1.w});
+    }
+    return diagonal(products);
+  }
+
+  uint4 chunks_[2][kChunks];
+};
+
+}  // namespace packattn::sm80

@@ -1,0 +1,86 @@
+// Matrix products by one warp, counted in pieces. An operand maps (row, column) to a fragment.
+#pragma once
+
+#include "sm80/tile.cuh"
+
+namespace packattn::sm80 {
+
+template <int kColumns>
+PACKATTN_DEVICE auto left(Tile<kColumns> tile) {
+  return [=](int m, int k) { return ptx::load_matrices(tile.downwards(m, k)); };
+}
+
+template <int kCount>
+PACKATTN_DEVICE auto left(const ptx::Fragment (&row)[kCount]) {
+  return [&](int, int k) { return row[k]; };
+}
+
+template <int kColumns>
+PACKATTN_DEVICE auto left_transposed(Tile<kColumns> tile) {
+  return [=](int m, int k) { return ptx::load_matrices_transposed(tile.across(k, m)); };
+}
+
+template <int kColumns>
+PACKATTN_DEVICE auto right(Tile<kColumns> tile) {
+  return [=](int k, int n) { return ptx::load_matrices_transposed(tile.downwards(k, n)); };
+}
+
+template <int kColumns>
+PACKATTN_DEVICE auto right_transposed(Tile<kColumns> tile) {
+  return [=](int k, int n) { return ptx::load_matrices(tile.across(n, k)); };
+}
+
+template <Element kElement>
+PACKATTN_DEVICE void multiply_piece(Piece& c, const ptx::Fragment& a, const ptx::Fragment& b) {
+  ptx::mma<kElement>(c.x, a, b.x);
+  ptx::mma<kElement>(c.x + 4, a, b.x + 2);
+}
+
+// c += a b, over a depth of `kK` pieces. Each fragment is fetched once.
+template <Element kElement, int kK, int kM, int kN, typename Left, typename Right>
+PACKATTN_DEVICE void multiply(Piece (&c)[kM][kN], Left a, Right b) {
+#pragma unroll
+  for (int k = 0; k < kK; ++k) {
+    ptx::Fragment column[kM];
+#pragma unroll
+    for (int m = 0; m < kM; ++m) column[m] = a(m, k);
+#pragma unroll
+    for (int n = 0; n < kN; ++n) {
+      const ptx::Fragment fragment = b(k, n);
+#pragma unroll
+      for (int m = 0; m < kM; ++m) multiply_piece<kElement>(c[m][n], column[m], fragment);
+    }
+  }
+}
+
+// The same for the first `kCount` pieces of a single row.
+template <Element kElement, int kK, int kCount, typename Left, typename Right>
+PACKATTN_DEVICE void multiply_row(Piece* c, Left a, Right b) {
+#pragma unroll
+  for (int k = 0; k < kK; ++k) {
+    const ptx::Fragment fragment = a(0, k);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) multiply_piece<kElement>(c[n], fragment, b(k, n));
+  }
+}
+
+// The same for a count from 1 to 4 that is known only now. One branch to straight code keeps the
+// pieces' chains of dependent instructions interleaved, which a branch for each piece would not.
+template <Element kElement, int kK, typename Left, typename Right>
+PACKATTN_DEVICE void multiply_some(Piece (&c)[4], int count, Left a, Right b) {
+  if (count > 2) {
+    if (count > 3) return multiply_row<kElement, kK, 4>(c, a, b);
+    return multiply_row<kElement, kK, 3>(c, a, b);
+  }
+  if (count > 1) return multiply_row<kElement, kK, 2>(c, a, b);
+  multiply_row<kElement, kK, 1>(c, a, b);
+}
+
+// c += weights times the first 16 rows of `tile`.
+template <Element kElement, int kCount, int kColumns>
+PACKATTN_DEVICE void add_weighted_rows(Piece (&c)[kCount], const ptx::Fragment& weights,
+                                       Tile<kColumns> tile) {
+  multiply_row<kElement, 1, kCount>(c, [&](int, int) { return weights; }, right(tile));
+}
+
+}  // namespace packattn::sm80

@@ -1,0 +1,57 @@
+"""The `cuda` backend: hand-written kernels for the most common calls. See docs/cuda.md."""
+
+from __future__ import annotations
+
+import torch
+
+from packattn.backends import gpu
+from packattn.backends.cuda import extension
+from packattn.backends.cuda.launch import backward, forward
+from packattn.backends.protocol import Call, token_count
+
+__all__ = ["backward", "forward", "why_refused", "why_unusable"]
+
+_DTYPES = (torch.bfloat16, torch.float16)
+_HEAD_SIZES = (64, 128)
+_LARGEST_SCALE = torch.finfo(torch.float32).max
+
+
+def why_unusable(device: torch.device) -> str | None:
+    target = gpu.driver.describe(device)
+    if target is None:
+        reason = f"it needs an NVIDIA GPU, and the tensors are on {device}"
+        missing = extension.why_missing()
+        return f"{reason}; also, {missing}" if missing else reason
+    if (target.capability or 0) < 80:
+        return f"it needs NVIDIA's sm_80 or later, and the {target.name} is {target.arch}"
+    return extension.why_missing()
+
+
+def why_refused(call: Call) -> str | None:
+    q = call.q
+    heads, dim = q.shape[-2:]
+    if q.dtype not in _DTYPES:
+        return f"it takes bfloat16 and float16, and q is {str(q.dtype).removeprefix('torch.')}"
+    if dim not in _HEAD_SIZES:
+        return f"it takes head sizes 64 and 128, and this one is {dim}"
+    if call.v.shape[-1] != dim:
+        return f"it needs v to have the head size of q, {dim}, and v has {call.v.shape[-1]}"
+    if option := _unsupported_option(call):
+        return f"it does not take {option}"
+    if abs(call.scale) > _LARGEST_SCALE:
+        return f"it holds scale in float32, and {call.scale} does not fit"
+    if token_count(q) * heads + call.q_offsets.shape[0] > extension.load().INDEX_LIMIT:
+        return "it counts rows in 30 bits, and q has too many tokens for its heads"
+    return None
+
+
+def _unsupported_option(call: Call) -> str | None:
+    if call.kv_offsets is not None:
+        return "cu_seqlens_k"
+    if call.softcap:
+        return "softcap"
+    if call.alibi_slopes is not None:
+        return "alibi_slopes"
+    if call.sinks is not None:
+        return "sinks"
+    return "dropout_p" if call.dropout_p else None

@@ -100,9 +100,7 @@ def _compile_only(arch: str) -> Iterator[list[Kernel]]:
     kernels: list[Kernel] = []
 
     def record(kernel: Any, programs: int, tiles: Tiles, *arguments: Any) -> None:
-        compiled = kernel.warmup(
-            *arguments, grid=(programs,), **launch.compile_options(tiles)
-        )
+        compiled = kernel.warmup(*arguments, grid=(programs,), **launch.compile_options(tiles))
         name = compiled.name.removeprefix("attention_") + " short" * arguments[-1].short
         kernels.append(Kernel(name, tiles, compiled))
 
@@ -129,7 +127,9 @@ def main() -> None:
     print(f"Triton {triton.__version__}, {args.dtype}. Compiled, not run.")
     for arch, head_size, group in itertools.product(args.arch, args.head_size, args.group):
         for kernel in compile_kernels(arch, getattr(torch, args.dtype), head_size, group):
-            line = f"{arch:7} d={head_size:<3} G={group} {kernel.name:15} {tuple(kernel.tiles)!s:16}"
+            line = (
+                f"{arch:7} d={head_size:<3} G={group} {kernel.name:15} {tuple(kernel.tiles)!s:16}"
+            )
             line += f" shared {kernel.shared_memory:6}"
             if arch.startswith("sm_"):
                 loops = kernel.inner_loops

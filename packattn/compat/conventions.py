@@ -1,4 +1,4 @@
-"""Where FlashAttention 2's conventions differ from packattn's. torch's `varlen_attn` shares them."""
+"""Where the conventions of flash-attn and torch's `varlen_attn` differ from packattn's."""
 
 from __future__ import annotations
 

@@ -110,7 +110,8 @@ def flash_attn_func(
     rows = torch.arange(batch + 1, device=q.device)
     out, lse = api.run(
         q, k, v, rows * length, None if k.shape[1] == length else rows * k.shape[1], causal,
-        softmax_scale, window_of(window_size), softcap, alibi_slopes, None, dropout_p, deterministic,
+        softmax_scale, window_of(window_size), softcap, alibi_slopes, None, dropout_p,
+        deterministic,
     )  # fmt: skip
     if not return_attn_probs:
         return out

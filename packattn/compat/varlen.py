@@ -36,7 +36,7 @@ def varlen_attn(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> Any:
-    """On `[tokens, heads, dim]`. `window_size=(-1, 0)` is causal. `max_q` and `max_k` are not read."""
+    """On `[tokens, heads, dim]`. `window_size=(-1, 0)` is causal. The maxima are not read."""
     splits = None if num_splits == 1 else num_splits  # keys are never split, so 1 is honoured
     refuse_inference_only(seqused_k=seqused_k, block_table=block_table, num_splits=splits)
     check_rank({"query": query, "key": key, "value": value}, 3, "[tokens, heads, dim]")

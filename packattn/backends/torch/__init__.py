@@ -76,7 +76,9 @@ def _heads_first(x: Tensor) -> Tensor:
 def _documents(call: Call) -> Iterator[Document]:
     """Those with both queries and keys."""
     if gpu.driver.is_capturing(call.q.device):
-        raise RuntimeError("the 'torch' backend reads cu_seqlens on the host, so it cannot be captured")
+        raise RuntimeError(
+            "the 'torch' backend reads cu_seqlens on the host, so it cannot be captured"
+        )
     q_spans = _spans(call.q_offsets, call.q_used)
     kv_spans = q_spans if call.kv_offsets is None else _spans(call.kv_offsets, call.kv_used)
     q, k, v = (x[None].transpose(1, 2) if x.ndim == 3 else x.transpose(1, 2) for x in call[:3])

@@ -46,7 +46,8 @@ def backward(
     call: Call, document: Document, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
     q, k, v, out, lse, d_out = (
-        _grouped(x, document) for x in (document.q, document.k, document.v, out, lse[..., None], d_out)
+        _grouped(x, document)
+        for x in (document.q, document.k, document.v, out, lse[..., None], d_out)
     )
     delta = (d_out * out).sum(3, keepdim=True)
     if d_lse is not None:
@@ -85,7 +86,9 @@ def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_C
             capped = torch.tanh(scores / call.softcap)
             scores, derivative = capped * call.softcap, (1 - capped * capped) * call.scale
         if (slopes := call.alibi_slopes) is not None:
-            scores -= _by_head(slopes if slopes.ndim == 1 else slopes[document.slot], q) * ahead.abs()
+            scores -= (
+                _by_head(slopes if slopes.ndim == 1 else slopes[document.slot], q) * ahead.abs()
+            )
         scores.masked_fill_((ahead < -left) | (ahead > right), -torch.inf)
 
         gain: Tensor | float = 1.0

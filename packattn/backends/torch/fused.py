@@ -44,7 +44,8 @@ def _is_causal(call: Call, document: Document) -> bool:
 def _inputs(document: Document) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel takes the rows of each head for a matrix, without looking at their strides."""
     q, k, v = (
-        x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] and x.stride(2) < 2**24
+        x
+        if x.stride(3) == 1 and x.stride(2) >= x.shape[3] and x.stride(2) < 2**24
         else x.clone(memory_format=torch.contiguous_format)
         for x in (document.q, document.k, document.v)
     )

@@ -1,0 +1,225 @@
+"""Each option on an input whose answer is known, and then combinations against float64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import packattn
+from packattn import Layout
+from packattn.checks import accuracy, counting, isolation
+from packattn.checks.subject import Inputs
+from tests.contract.helpers import matches_reference, probe
+
+beyond_cuda = pytest.mark.targets(without=["cuda"])
+rare_form = pytest.mark.targets(without=["cuda"], slow=["emulated"])
+
+
+def zeros(subject, tokens):
+    return Inputs(*map(torch.zeros_like, subject.inputs(tokens)[:4]))
+
+
+def test_a_window_is_inclusive(subject):
+    assert probe(subject, [0, 5], 5, window=(1, 0)) == [0, 0.5, 1.5, 2.5, 3.5]
+    assert probe(subject, [0, 5], 5, window=(0, 1), causal=False) == [0.5, 1.5, 2.5, 3.5, 4]
+    assert probe(subject, [0, 3], 3, window=(-1, 5)) == [0, 0.5, 1]
+    assert probe(subject, [0, 3], 3, window=(2**40, 2**40), causal=False) == [1, 1, 1]
+
+
+@pytest.mark.targets(slow=["interpreted"])
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(
+    "window", [(0, 0), (15, 0), (64, 0), (33, 17), (-1, 16), (127, -1)], ids=str
+)
+def test_a_window_sees_exactly_its_keys(subject, window, deterministic):
+    options = {"window": window, "causal": False, "deterministic": deterministic}
+    counting.check(subject, Layout.from_lengths([40, 290, 100]), 430, **options)
+
+
+@rare_form
+def test_softcap(subject):
+    inputs = zeros(subject, 2)
+    inputs.q[..., 0], inputs.k[1, :, 0], inputs.v[1] = 1, 10, 1
+    out = subject.run(inputs, [0, 2], scale=1.0, softcap=1.0)["out"]
+    assert out[1, 0, 0].item() == pytest.approx(0.731, abs=3e-3)
+
+
+@rare_form
+def test_sinks_get_a_gradient(subject):
+    inputs = zeros(subject, 3)
+    inputs.v[:], inputs.d_out[:, 0, 0] = 1, 1
+    results = subject.run(inputs, [0, 3], sinks=torch.zeros(2, device=subject.device))
+    assert results["out"][:, 0, 0].tolist() == pytest.approx([1 / 2, 2 / 3, 3 / 4], abs=3e-3)
+    assert results["dsinks"].tolist() == pytest.approx([-0.660, 0], abs=3e-3)
+
+
+@rare_form
+def test_alibi_subtracts_slope_times_distance(subject):
+    inputs = zeros(subject, 4)
+    inputs.v[1::2] = 1
+    slopes = torch.tensor([[0, math.log(3)], [math.log(7), 0]], device=subject.device)
+    out = subject.run(inputs, [0, 2, 4], alibi_slopes=slopes)["out"]
+    assert out[1::2, :, 0].flatten().tolist() == pytest.approx(
+        [1 / 2, 3 / 4, 7 / 8, 1 / 2], abs=3e-3
+    )
+
+
+@rare_form
+def test_the_lse_gets_a_gradient(subject):
+    inputs = subject.inputs(75)
+    ones = torch.ones(2, 75, device=subject.device)
+    matches_reference(subject, inputs._replace(d_out=0 * inputs.d_out, d_lse=ones), [0, 5, 75])
+
+
+@beyond_cuda
+def test_causal_masks_align_at_the_last_key(subject):
+    assert probe(subject, [0, 2], 2, 5, cu_seqlens_k=[0, 5]) == [1.5, 2]
+    assert probe(subject, [0, 4], 4, 2, cu_seqlens_k=[0, 2]) == [0, 0, 0, 0.5]
+
+
+@beyond_cuda
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [
+        ([0, 0, 3, 3], [0, 2, 5, 7]),
+        ([0, 2, 5], [0, 0, 3]),
+        ([0, 70, 72], [0, 3, 140]),
+        ([0, 2], [0, 0]),
+    ],
+    ids=str,
+)
+def test_sides_of_different_lengths(subject, queries, keys):
+    matches_reference(subject, subject.inputs(queries[-1], keys[-1]), queries, cu_seqlens_k=keys)
+
+
+@pytest.mark.targets(without=["cuda"], slow=["interpreted"])
+@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (40, 0)}], ids=str)
+def test_cross_attention_sees_exactly_its_keys(subject, options):
+    keys = Layout.from_lengths([300, 1, 65, 0, 20])
+    queries = Layout.from_lengths([17, 70, 290, 5, 0])
+    counting.check(subject, queries, 390, 400, cu_seqlens_k=keys, **options)
+
+
+@rare_form
+def test_dropout_drops_its_share_and_scales_the_rest(subject):
+    inputs = zeros(subject, 64)
+    inputs.v[:, 0] = torch.eye(64)
+    weights = subject.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
+    assert weights.unique().tolist() == pytest.approx([0, 4 / 3], abs=1e-2)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.025)
+    assert not torch.equal(weights[:, 0], weights[:, 1])
+    again = subject.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
+    assert not torch.equal(weights, again)
+
+
+@rare_form
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_keeps_its_mask_under_checkpointing(subject, reentrant):
+    """With v and dO the identity, the output is the weights and dV is their transpose."""
+    q, k, v, d_out = zeros(subject, 64)[:4]
+    v[:, 0], d_out[:, 0] = torch.eye(64), torch.eye(64)
+
+    def attend(v):
+        options = {"causal": False, "dropout_p": 0.5, "backend": subject.backend}
+        return packattn.attention(q, k, v, [0, 64], **options)
+
+    out = checkpoint(attend, v.requires_grad_(), use_reentrant=reentrant)
+    out.backward(d_out)
+    assert 0.4 < (out[:, 0] == 0).float().mean() < 0.6
+    assert torch.equal(v.grad[:, 0], out[:, 0].T)
+
+
+OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens_k", "v_dim")
+LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
+
+
+@beyond_cuda
+def test_random_combinations(target):
+    # Two compiled forms between them hold every option.
+    subsets = st.sets(st.sampled_from(OPTIONS))
+    if target.level in ("emulated", "gpu"):
+        subsets = st.sampled_from([set(OPTIONS) - {"dropout_p"}, {"dropout_p"}])
+
+    @settings(max_examples={"cpu": 100, "interpreted": 10}.get(target.level, 20))
+    @given(
+        on=subsets,
+        lengths=st.lists(st.tuples(LENGTH, LENGTH), min_size=1, max_size=3),
+        window=st.tuples(st.integers(-1, 70), st.integers(-1, 70)),
+        causal=st.booleans(),
+        seed=st.integers(0, 2**16),
+    )
+    def check(on, lengths, seed, **options):
+        subject = target.subject(heads=3, v_dim=32 if "v_dim" in on else None)
+        queries, keys = zip(*lengths, strict=True)
+        keys = keys if "cu_seqlens_k" in on else queries
+        inputs, layout = (
+            subject.inputs(sum(queries) + 2, sum(keys) + 2, seed),
+            Layout.from_lengths(queries),
+        )
+        torch.manual_seed(seed)
+        values = {
+            "softcap": (0.5, 30.0)[seed % 2],
+            "alibi_slopes": torch.rand(len(lengths), 3).to(subject.device),
+            "sinks": torch.randn(3).to(subject.device),
+            "cu_seqlens_k": Layout.from_lengths(keys),
+            "dropout_p": (0.1, 0.5)[seed % 2],
+        }
+        options |= {name: value for name, value in values.items() if name in on}
+        if "d_lse" in on:
+            inputs = inputs._replace(d_lse=torch.randn(3, len(inputs.q)).to(subject.device))
+        if "dropout_p" in on:
+            _check_dropout(subject, inputs, layout, seed, options)
+        else:
+            matches_reference(subject, inputs, layout, **options)
+
+    check()
+
+
+def _check_dropout(subject, inputs, layout, seed, options):
+    """The reference draws its own mask, so the oracle is the `torch` backend in float64."""
+    torch.manual_seed(seed)
+    found = subject.run(inputs, layout, **options)
+    torch.manual_seed(seed)
+    precise = Inputs(*(None if x is None else x.double() for x in inputs))
+    for name, exact in subject._replace(backend="torch").run(precise, layout, **options).items():
+        size = exact.nan_to_num(neginf=0).abs().max().clamp(min=1).item()
+        roundings = 8 if name == "dsinks" else 2  # that one sums over every token
+        bound = roundings * torch.finfo(subject.dtype).eps * size
+        accuracy.require_close(name, found[name], exact.cpu(), bound)
+
+
+@pytest.mark.targets(only=["cpu"])
+def test_the_oracle_for_dropout_has_the_right_gradients(target):
+    subject = target.subject(torch.float64, dim=3)
+
+    def attend(q, k, v, sinks):
+        torch.manual_seed(0)
+        options = {"dropout_p": 0.3, "softcap": 2.0, "sinks": sinks, "return_lse": True}
+        return packattn.attention(q, k, v, [0, 2, 7], **options)
+
+    leaves = [x.requires_grad_() for x in (*subject.inputs(7)[:3], torch.ones(2).double())]
+    assert torch.autograd.gradcheck(attend, leaves)
+
+
+@rare_form
+def test_options_keep_documents_isolated(subject):
+    slopes = torch.tensor([0.5, 0.1], device=subject.device)
+    options = {"softcap": 5.0, "alibi_slopes": slopes, "sinks": -slopes, "window": (30, 0)}
+    isolation.check(subject, Layout.from_lengths([3, 66, 9]), 80, **options)
+
+
+@pytest.mark.targets(without=["cuda"], slow=["emulated"])
+def test_shared_prefixes(subject):
+    accuracy.check(subject, Layout.from_groups([(66, [3, 0, 20]), (2, [5])]), 100)
+
+
+@pytest.mark.targets(only=["cuda"])
+@pytest.mark.parametrize("name", ["softcap", "alibi_slopes", "sinks", "dropout_p", "cu_seqlens_k"])
+def test_what_cuda_does_not_cover_is_refused_by_name(subject, name):
+    per_head = torch.ones(2, device=subject.device)
+    value = {"softcap": 1.0, "dropout_p": 0.1, "cu_seqlens_k": [0, 3]}.get(name, per_head)
+    with pytest.raises(ValueError, match=f"backend='cuda' cannot run this call.*{name}"):
+        subject.run(subject.inputs(4), [0, 4], **{name: value})

@@ -1,0 +1,54 @@
+"""The suite's checks can fail: one key too many or too few, in either pass, is caught."""
+
+import pytest
+
+from packattn import Layout
+from packattn.backends import BACKENDS
+from packattn.checks import counting, isolation
+from packattn.checks.subject import Mismatch
+
+LAYOUT, WINDOW = Layout.from_lengths([70]), (60, 0)
+
+
+def plant(monkeypatch, backend, direction, change):
+    honest = getattr(BACKENDS[backend], direction)
+    monkeypatch.setattr(
+        BACKENDS[backend], direction, lambda call, *rest: honest(change(call), *rest)
+    )
+
+
+@pytest.mark.targets(without=["interpreted"])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("window", [(60, 1), (61, 0), (59, 0)], ids=str)
+def test_a_mask_that_is_off_by_one(subject, monkeypatch, direction, window):
+    counting.check(subject, LAYOUT, 70, window=WINDOW)
+    wrong = {"window_left": window[0], "window_right": window[1]}
+    plant(monkeypatch, subject.backend, direction, lambda call: call._replace(**wrong))
+    with pytest.raises(Mismatch):
+        counting.check(subject, LAYOUT, 70, window=WINDOW)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_boundary_that_is_off_by_one(subject, monkeypatch, direction):
+    def moved(call):
+        return call._replace(q_offsets=call.q_offsets - (call.q_offsets == 3).int())
+
+    plant(monkeypatch, subject.backend, direction, moved)
+    with pytest.raises(Mismatch):
+        isolation.check(subject, Layout.from_lengths([3, 4]), 8)
+
+
+@pytest.mark.targets(only=["interpreted"])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_fault_in_the_kernels_own_mask(subject, monkeypatch, direction):
+    from packattn.backends.triton.kernels import backward, forward, scores
+
+    def one_key_more(x, term, edge, queries, keys, document, axis):
+        document = document._replace(right=document.right + 1)
+        return scores.masked(x, term, edge, queries, keys, document, axis)
+
+    monkeypatch.setattr(
+        {"forward": forward, "backward": backward}[direction], "masked", one_key_more
+    )
+    with pytest.raises(Mismatch):
+        counting.check(subject, LAYOUT, 70)

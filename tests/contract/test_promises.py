@@ -1,0 +1,123 @@
+"""Isolation, the same bits in any pack, zeros in padding, and linear memory."""
+
+import pytest
+import torch
+
+from packattn import Layout
+from packattn.bench.memory import peak_bytes
+from packattn.checks import isolation
+from packattn.checks.subject import Inputs
+from tests.contract.helpers import FORMS, cut, matches_reference
+
+
+@pytest.mark.targets(slow=["interpreted"])
+@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (20, 0)}], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_nothing_in_a_neighbour_changes_a_bit(target, form, options):
+    layout = Layout.from_lengths([1, 17, 0, 65, 31, 130, 64, 270, 3])
+    isolation.check(target.subject(**FORMS[form]), layout, 600, **options)
+
+
+def test_nan_does_not_cross_a_boundary(subject):
+    isolation.check(subject, Layout.from_cu_seqlens([0, 65, 70]), 128)
+
+
+@pytest.mark.targets(without=["interpreted"])
+def test_nan_stays_out_of_a_backward_that_is_not_deterministic(subject):
+    inputs = subject.inputs(700)
+    poisoned = Inputs(*(x.clone() for x in inputs[:4]))
+    for x in poisoned[:4]:
+        x[:300], x[630:] = torch.nan, torch.inf
+    results = subject.run(poisoned, [0, 300, 630, 690], deterministic=False)
+    alone = matches_reference(subject, cut(inputs, 300, 630), [0, 330], deterministic=False)
+    step = torch.finfo(subject.dtype).eps
+    torch.testing.assert_close(
+        isolation.rows(results, slice(300, 630)), alone, rtol=step, atol=1e-4
+    )
+    assert not any(results[name][690:].any() for name in ("out", "dq", "dk", "dv"))
+
+
+def _check_same_bits(subject, length, **options):
+    inputs = subject.inputs(length + 150)
+    alone = subject.run(cut(inputs, 77, 77 + length), [0, length], **options)
+    packed = subject.run(inputs, [0, 70, 70, 77, 77 + length, 100 + length], **options)
+    isolation.require_same_bits(isolation.rows(packed, slice(77, 77 + length)), alone, "in a pack")
+
+
+@pytest.mark.targets(without=["torch"], slow=["interpreted"])
+@pytest.mark.parametrize("length", [1, 19, 64, 65, 200, 300])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_document_gets_the_same_bits_in_any_pack(target, form, length):
+    _check_same_bits(target.subject(**FORMS[form]), length)
+
+
+@pytest.mark.targets(without=["torch"])
+def test_a_window_gets_the_same_bits_in_any_pack(subject):
+    _check_same_bits(subject, 70, window=(9, 3), causal=False)
+
+
+@pytest.mark.targets(without=["torch", "interpreted"])
+def test_a_pack_that_fills_the_gpu_changes_no_bit(subject):
+    """A small launch deals each tile's work out to more programs, and a large one does not."""
+    inputs = subject.inputs(300)
+    alone = subject.run(inputs, [0, 30, 300])
+    crowded = subject.run(inputs, [0, 30, *[300] * 700])
+    isolation.require_same_bits(crowded, alone, "beside many documents")
+
+
+@pytest.mark.targets(slow=["emulated"], without=["interpreted"])
+def test_gradients_are_the_same_on_every_run(subject):
+    inputs = subject.inputs(2048)
+    first = subject.run(inputs, [0, 2048])
+    for _ in range(9):
+        isolation.require_same_bits(subject.run(inputs, [0, 2048]), first, "between runs")
+
+
+@pytest.mark.targets(only=["emulated"])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_order_of_warps_changes_no_bit(target, form):
+    subject = target.subject(**FORMS[form])
+    inputs, offsets = subject.inputs(430), [0, 20, 120, 120, 420]
+    first = matches_reference(subject, inputs, offsets)
+    for seed in range(3):
+        with target.running(seed):
+            isolation.require_same_bits(
+                subject.run(inputs, offsets), first, "with the warps' order"
+            )
+
+
+@pytest.mark.parametrize(("offsets", "tokens"), [([0, 3, 5], 8), ([0], 3), ([0, 2], 150)])
+def test_trailing_padding_is_zero(subject, offsets, tokens):
+    results = matches_reference(subject, subject.inputs(tokens), offsets)
+    padding = isolation.rows(results, slice(offsets[-1], None))
+    assert (padding.pop("lse") == -torch.inf).all()
+    assert not any(x.any() for x in padding.values())
+
+
+@pytest.mark.parametrize("ids", [[1, 1, 1, 0, 2, 2, 0, 0], [0] * 70 + [1] * 66 + [0, 2]], ids=len)
+def test_padding_between_documents_is_zero(subject, ids):
+    inputs, is_padding = subject.inputs(len(ids)), torch.tensor(ids, device=subject.device) == 0
+    results = matches_reference(subject, inputs, Layout.from_segment_ids(ids))
+    loud = Inputs(*(x.masked_fill(is_padding[:, None, None], 1e4) for x in inputs[:4]))
+    isolation.require_same_bits(
+        subject.run(loud, Layout.from_segment_ids(ids)), results, "with 1e4 in padding"
+    )
+    assert not any(results[name][is_padding].any() for name in ("out", "dq", "dk", "dv"))
+
+
+@pytest.mark.targets(without=["interpreted", "emulated"])
+@pytest.mark.parametrize("options", [{}, {"window": (900, 0)}], ids=str)
+def test_memory_is_linear_in_the_length_of_a_document(subject, options):
+    assert _peak(subject, 8192, **options) <= 4.5 * _peak(subject, 2048, **options)
+
+
+@pytest.mark.targets(only=["interpreted", "emulated"])
+def test_the_kernels_allocate_little_besides_their_results(subject):
+    tokens = 300
+    results = 2 * tokens * subject.dim * 2 * (subject.heads + subject.kv_heads)
+    assert results <= _peak(subject, tokens, window=(3, 0)) <= 1.25 * results
+
+
+def _peak(subject, tokens, **options):
+    inputs = subject.inputs(tokens)
+    return peak_bytes(lambda: subject.run(inputs, [0, tokens], **options), subject.device)

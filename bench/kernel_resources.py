@@ -111,7 +111,7 @@ def _compile_only(arch: str) -> Iterator[list[Kernel]]:
     facts = gpu.Gpu(arch, arch, 1, SHARED_MEMORY[arch])
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(gpu.driver, "describe", lambda device: facts),
+        mock.patch.object(gpu.driver, "describe", return_value=facts),
         mock.patch.object(launch, "_launch", record),
     ):
         yield kernels

@@ -1,0 +1,22 @@
+from packattn.backends import BACKENDS
+from packattn.cli import main
+
+
+def test_a_sound_machine_passes_and_hears_why_a_backend_is_out(capsys):
+    assert main(["check", "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "triton: not usable: it needs a GPU" in printed
+    assert printed.count(" ok\n") == 9
+
+
+def test_a_wrong_backend_fails(capsys, monkeypatch):
+    honest = BACKENDS["torch"].forward
+    monkeypatch.setattr(
+        BACKENDS["torch"], "forward", lambda call: honest(call._replace(window_right=1))
+    )
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "FAILED: Mismatch: out" in capsys.readouterr().out
+
+
+def test_a_named_backend_that_is_not_usable_fails():
+    assert main(["check", "--device", "cpu", "--backend", "triton"]) == 1

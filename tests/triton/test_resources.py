@@ -1,0 +1,72 @@
+"""What the compiler makes of the Triton kernels, for GPUs that need not be here."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+from bench.kernel_resources import SHARED_MEMORY, compile_kernels, spills
+
+# The forms that the contract suite compiles anyway come from Triton's cache.
+TUNED = [(torch.bfloat16, 64, 2), (torch.float16, 128, 1), (torch.bfloat16, 128, 4)]
+EVERY_OPTION = {
+    "cu_seqlens_k": [0, 8],
+    "softcap": 30.0,
+    "alibi_slopes": torch.ones(2),
+    "sinks": torch.ones(2),
+    "dropout_p": 0.1,
+}
+
+
+def sweep(*axes, quick):
+    """Every combination; those not in `quick` are slow."""
+    return [
+        pytest.param(
+            *case, id="-".join(map(str, case)), marks=[pytest.mark.slow] * (case not in quick)
+        )
+        for case in itertools.product(*axes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "head_size", "group"),
+    sweep(
+        ["sm_80", "sm_90"],
+        [torch.bfloat16, torch.float16],
+        [64, 128],
+        [1, 2, 4],
+        quick=[(arch, *form) for arch in ("sm_80", "sm_90") for form in TUNED],
+    ),
+)
+def test_the_tuned_kernels(arch, dtype, head_size, group):
+    kernels = compile_kernels(arch, dtype, head_size, group)
+    assert len(kernels) == 4
+    for kernel in kernels:
+        code = list(kernel.machine_code.values())
+        assert kernel.shared_memory <= SHARED_MEMORY[arch]
+        assert kernel.inner_loops, f"{kernel.name} has no loop on the tensor cores"
+        assert not any(map(spills, kernel.inner_loops)), kernel.name
+        if arch == "sm_90" and "short" not in kernel.name:
+            assert any("HGMMA" in text for text in code)
+        # Offsets and row statistics are 4 bytes wide. Nothing moves in 2 or 8.
+        moves = [text for text in code if re.search(r"\b(LDG|STG|LDGSTS)\.", text)]
+        assert any(".128" in text for text in moves)
+        assert not [text for text in moves if re.search(r"(LDG|STG)\S*\.([US]16|64)\b", text)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "head_size", "options"),
+    sweep(
+        SHARED_MEMORY,
+        [torch.bfloat16, torch.float32],
+        [64, 128, 256],
+        ["plain", "options"],
+        quick=[("sm_89", torch.bfloat16, 256, "options"), ("gfx942", torch.bfloat16, 128, "plain")],
+    ),
+)
+def test_shared_memory_fits(arch, dtype, head_size, options):
+    kernels = compile_kernels(
+        arch, dtype, head_size, **EVERY_OPTION if options == "options" else {}
+    )
+    assert 0 < max(kernel.shared_memory for kernel in kernels) <= SHARED_MEMORY[arch]

@@ -1,0 +1,1 @@
+"""Choosing how many packs follow each pattern of lengths."""

@@ -1,0 +1,99 @@
+"""Best fit and worst fit, longest document first, moving whole groups of like packs at once.
+
+These are LPFHP and SPFHP of Krell et al. 2021 (arXiv 2107.02027).
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+from packattn.packing.planning.plan import Histogram, Limits, Pattern, Plan, count_tokens
+
+
+class _Contents(NamedTuple):
+    """A pack's documents as a linked list, so that adding to a long pack copies nothing."""
+
+    added: Pattern
+    earlier: _Contents | None
+    room: int
+    places: int
+
+    def plus(self, length: int, documents: int) -> _Contents:
+        room, places = self.room - length * documents, self.places - documents
+        return _Contents(((length, documents),), self, room, places)
+
+    def fits(self, length: int) -> int:
+        return min(self.room // length, self.places) if length else self.places
+
+    def pattern(self) -> Pattern:
+        pairs: list[tuple[int, int]] = []
+        link: _Contents | None = self
+        while link is not None:
+            pairs += reversed(link.added)
+            link = link.earlier
+        return tuple(reversed(pairs))
+
+
+class _Shelf:
+    """Groups of like packs, by the room left in them. Among equals, the newest comes off first."""
+
+    def __init__(self) -> None:
+        self.rooms: list[int] = []  # sorted
+        self._open: dict[int, list[tuple[_Contents, int]]] = {}
+        self._closed: list[tuple[_Contents, int]] = []
+
+    def put(self, contents: _Contents, packs: int) -> None:
+        if not packs:
+            return
+        if not contents.places:
+            self._closed.append((contents, packs))
+            return
+        if contents.room not in self._open:
+            insort(self.rooms, contents.room)
+        self._open.setdefault(contents.room, []).append((contents, packs))
+
+    def take(self, index: int) -> tuple[_Contents, int]:
+        """A group whose room is `rooms[index]`."""
+        stack = self._open[self.rooms[index]]
+        if len(stack) == 1:
+            del self._open[self.rooms.pop(index)]
+        return stack.pop()
+
+    def plan(self) -> Plan:
+        groups = self._closed + [group for stack in self._open.values() for group in stack]
+        return [(contents.pattern(), packs) for contents, packs in groups]
+
+
+def best_fit(histogram: Histogram, limits: Limits, started: Plan | None = None) -> Plan:
+    """Each document goes to the fullest pack that has room for it, those of `started` included."""
+    shelf, empty = _Shelf(), _Contents((), None, *limits)
+    for pattern, packs in started or ():
+        places = limits.documents - sum(documents for _, documents in pattern)
+        shelf.put(_Contents(pattern, None, limits.tokens - count_tokens(pattern), places), packs)
+    for length, left in sorted(histogram.items(), reverse=True):
+        while left:
+            index = bisect_left(shelf.rooms, length)
+            contents, packs = shelf.take(index) if index < len(shelf.rooms) else (empty, left)
+            # A pack that takes one stays the fullest, so it takes all that it can.
+            each = min(contents.fits(length), left)
+            filled = min(packs, left // each)
+            if contents is not empty:
+                shelf.put(contents, packs - filled)
+            shelf.put(contents.plus(length, each), filled)
+            left -= filled * each
+    return shelf.plan()
+
+
+def worst_fit(histogram: Histogram, limits: Limits) -> Plan:
+    """Each document goes to the emptiest pack. Those that fit nowhere each start their own."""
+    shelf, empty = _Shelf(), _Contents((), None, *limits)
+    for length, left in sorted(histogram.items(), reverse=True):
+        while left and shelf.rooms and shelf.rooms[-1] >= length:
+            contents, packs = shelf.take(-1)
+            filled = min(packs, left)
+            shelf.put(contents, packs - filled)
+            shelf.put(contents.plus(length, 1), filled)
+            left -= filled
+        shelf.put(empty.plus(length, 1), left)
+    return shelf.plan()

@@ -1,0 +1,115 @@
+"""A loss that does not depend on how documents were divided among packs, batches and ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from packattn.packing.examples import IGNORE
+from packattn.packing.pieces import check_choice
+
+Average: TypeAlias = Literal["token", "document"]
+Batch: TypeAlias = Mapping[str, Any]
+
+
+def token_losses(logits: Tensor, labels: Tensor, *, shift: bool = True) -> Tensor:
+    """The cross entropy of each label, in at least float32, and 0 where the label is -100.
+
+    With `shift`, the logits at one token predict the label of the next. The result always lines up
+    with `labels`.
+    """
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits must be {[*labels.shape, 'classes']} to match the labels, "
+            f"got {list(logits.shape)}"
+        )
+    labels = labels.to(logits.device)
+    if shift:  # moving the labels, not the logits, saves a copy of the logits
+        labels = F.pad(labels[..., 1:], (0, 1), value=IGNORE)
+    wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    losses = F.cross_entropy(wide, labels.flatten(), ignore_index=IGNORE, reduction="none")
+    return losses.view(labels.shape).roll(1, -1) if shift else losses.view(labels.shape)
+
+
+class StepLoss:
+    """The loss of one optimiser step, taken one batch at a time.
+
+    Call `backward` on each batch's loss as it is, with no division by the number of batches. The
+    gradient is then that of all the step's documents, on all ranks, in one unpacked batch. A step
+    with no target has a loss of 0.
+
+    Args:
+        batches: All of this rank's batches for the step, from `Collator`.
+        average: "token" weighs every target alike. "document" takes each document's mean, and then
+            the mean over the documents that have a target.
+        shift: False for labels that the logits at the same token predict.
+        group: The ranks whose gradients are averaged, as DDP and FSDP do. The default is all of
+            them, if `torch.distributed` is initialised. Each has to build its `StepLoss`, which
+            takes one all-reduce. Losses are scaled up by their number, so log the ranks' mean.
+
+    Attributes:
+        count: The targets, or the documents that have one, in the step on all ranks.
+    """
+
+    def __init__(
+        self,
+        batches: Sequence[Batch],
+        *,
+        average: Average = "token",
+        shift: bool = True,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        check_choice(average, "average", ("token", "document"))
+        if not isinstance(batches, Sequence) or not batches:
+            raise TypeError("batches must be a list of the step's batches, with at least one")
+        self._average, self._shift = average, shift
+        self.count = torch.stack([self._shares(batch).sum() for batch in batches]).sum().round()
+        self._ranks = 1
+        if dist.is_available() and dist.is_initialized():
+            if self.count.device.type == "cpu" and dist.get_backend(group) == "nccl":
+                self.count = self.count.cuda()
+            dist.all_reduce(self.count, group=group)
+            self._ranks = dist.get_world_size(group)
+
+    def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
+        """This batch's part of the step's cross entropy.
+
+        `logits` is `[rows, length, classes]`, or `[documents, classes]` for labels of documents.
+        """
+        labels = batch["labels"]
+        losses = token_losses(logits, labels, shift=self._shift and not _of_documents(batch))
+        return (losses * self.weights(batch).to(losses)).sum()
+
+    def weights(self, batch: Batch) -> Tensor:
+        """The weight of each label, for a loss of your own: `(losses * weights).sum()`."""
+        shares = self._shares(batch)
+        return shares * (self._ranks / self.count.to(shares.device).clamp(min=1))
+
+    def _shares(self, batch: Batch) -> Tensor:
+        """Weights that add up to 1 for each thing that is averaged over."""
+        labels = batch["labels"]
+        precise = torch.float32 if labels.device.type == "mps" else torch.float64
+        targets = labels != IGNORE
+        if _of_documents(batch):
+            return (targets.flatten(1).any(1) if labels.ndim > 1 else targets).to(precise)
+        if self._shift:
+            targets[..., 0] = False
+        if self._average == "token":
+            return targets.to(precise)
+        if "seq_idx" not in batch:
+            raise ValueError("average='document' needs the batch's seq_idx, which Collator gives")
+        # Renumbered by runs, so that numbers may restart in each row and skip empty documents.
+        starts = F.pad(batch["seq_idx"].diff() != 0, (1, 0), value=True)
+        document = starts.flatten().cumsum(0) - 1
+        shares = targets.flatten().to(precise)
+        counts = torch.zeros_like(shares).index_add(0, document, shares)
+        return (shares / counts[document].clamp(min=1)).view(labels.shape)
+
+
+def _of_documents(batch: Batch) -> bool:
+    return "input_ids" in batch and bool(batch["labels"].shape != batch["input_ids"].shape)

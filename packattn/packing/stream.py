@@ -1,0 +1,145 @@
+"""Packing for data that can only be iterated."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from packattn.packing.examples import TOKEN_COLUMNS, as_array
+from packattn.packing.packer import Packer
+from packattn.packing.pieces import Overlong, check_choice, check_integer, check_limits
+
+_PATIENCE = 4  # rounds that a document may wait for a fuller pack
+
+
+class _Waiting(NamedTuple):
+    example: Any
+    length: int
+    since: int
+
+
+class PackedStream(IterableDataset[list[Any]]):
+    """Yields packs, as lists of examples, while holding at most `buffer_size` of them.
+
+    Use it as `DataLoader(stream, batch_size=None, collate_fn=Collator())`. When the buffer is full
+    it is packed, the fuller half leaves, and the rest wait a few rounds for better company.
+
+    Workers take turns at a plain iterable. An `IterableDataset` has to divide itself among them,
+    as it does without packing. Dividing among ranks is the source's job too.
+
+    Args:
+        examples: What `Collator` takes: lists of token ids, or mappings with `input_ids`.
+        capacity, max_documents, overlong, seed: As for `pack`.
+        algorithm: "lpfhp", which is best fit, or "sequential", which keeps the order.
+
+    Attributes:
+        lost_documents, lost_tokens: What this iteration has dropped or truncated so far. A worker
+            counts in its own copy, so the first loss also gives a warning.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Any],
+        capacity: int,
+        *,
+        buffer_size: int = 4096,
+        algorithm: Literal["lpfhp", "sequential"] = "lpfhp",
+        max_documents: int | None = None,
+        overlong: Overlong = "error",
+        seed: int = 0,
+    ) -> None:
+        check_choice(algorithm, "algorithm", ("lpfhp", "sequential"))
+        check_choice(overlong, "overlong", get_args(Overlong))
+        self._capacity, self._max_documents = check_limits(capacity, max_documents)
+        self._buffer_size = check_integer(buffer_size, "buffer_size")
+        self._seed = check_integer(seed, "seed", least=0)
+        self._examples, self._algorithm, self._overlong = examples, algorithm, overlong
+        self.lost_documents = self.lost_tokens = 0
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self.lost_documents = self.lost_tokens = 0
+        pieces = self._pieces()
+        buffer: list[_Waiting] = []
+        for turn in itertools.count():
+            arrivals = itertools.islice(pieces, self._buffer_size - len(buffer))
+            buffer += [_Waiting(example, length, turn) for example, length in arrivals]
+            ended = len(buffer) < self._buffer_size
+            lengths = [waiting.length for waiting in buffer]
+            packer = Packer(lengths, self._capacity, self._algorithm, self._max_documents, "error")
+            packs = [[buffer[i] for i in pack] for pack in packer.deal(self._seed, turn)]
+            held = set() if ended else self._hold_back(packs, turn)
+            buffer = [waiting for index in sorted(held) for waiting in packs[index]]
+            for index in range(len(packs)):
+                if index not in held:
+                    yield [waiting.example for waiting in packs[index]]
+            del packs
+            if ended:
+                return
+
+    def _hold_back(self, packs: list[list[_Waiting]], turn: int) -> set[int]:
+        if self._algorithm == "sequential":
+            return {len(packs) - 1} if len(packs) > 1 else set()
+        held, room = set(), self._buffer_size // 2
+        tokens = [sum(waiting.length for waiting in pack) for pack in packs]
+        for index in sorted(range(len(packs)), key=tokens.__getitem__):
+            patient = all(turn - waiting.since < _PATIENCE for waiting in packs[index])
+            if patient and tokens[index] < self._capacity and len(packs[index]) <= room:
+                held.add(index)
+                room -= len(packs[index])
+        return held
+
+    def _pieces(self) -> Iterator[tuple[Any, int]]:
+        numbered: Iterable[tuple[int, Any]] = enumerate(self._examples)
+        worker = get_worker_info()
+        if worker is not None and not isinstance(self._examples, IterableDataset):
+            numbered = itertools.islice(numbered, worker.id, None, worker.num_workers)
+        capacity = self._capacity
+        for index, example in numbered:
+            example = _unpadded(example, index)
+            length = len(example["input_ids"] if isinstance(example, Mapping) else example)
+            if length <= capacity:
+                yield example, length
+            elif self._overlong == "error":
+                raise ValueError(
+                    f"example {index} has {length} tokens, over the capacity of {capacity}. Raise "
+                    "that, or set overlong to 'drop', 'truncate' or 'split'"
+                )
+            else:
+                kept = {"drop": 0, "truncate": capacity, "split": length}[self._overlong]
+                self._count_loss(index, length, kept)
+                for start in range(0, kept, capacity):
+                    stop = min(start + capacity, length)
+                    yield _select(example, slice(start, stop)), stop - start
+
+    def _count_loss(self, index: int, length: int, kept: int) -> None:
+        if kept < length and not self.lost_tokens:
+            warnings.warn(
+                f"overlong={self._overlong!r} lost {length - kept} tokens of example {index}; "
+                "later losses are counted in lost_tokens",
+                stacklevel=2,
+            )
+        self.lost_documents += not kept
+        self.lost_tokens += length - kept
+
+
+def _unpadded(example: Any, index: int) -> Any:
+    ids = example.get("input_ids") if isinstance(example, Mapping) else example
+    if isinstance(ids, str) or not hasattr(ids, "__len__"):
+        raise ValueError(f"example {index} must be token ids or have input_ids; tokenise it first")
+    if not isinstance(example, Mapping) or example.get("attention_mask") is None:
+        return example
+    real = as_array(example["attention_mask"]) != 0
+    return example if real.all() else _select(example, real)
+
+
+def _select(example: Any, tokens: Any) -> Any:
+    if not isinstance(example, Mapping):
+        return example[tokens]
+    if example.get("seq_lengths") is not None:
+        raise ValueError("an example with seq_lengths is already packed, and cannot be cut")
+    columns = {key: as_array(example[key]) for key in TOKEN_COLUMNS if key in example}
+    return {**example, **{key: value[tokens] for key, value in columns.items() if value.ndim}}

@@ -1,0 +1,51 @@
+# `make demo` and `make test` create .venv and install what they need.
+
+PYTHON ?= python3
+VENV ?= .venv
+# The versions to develop against. The oldest supported: TORCH="torch==2.11.0 triton==3.6.0".
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test test-slow lint extension gpu-report
+
+demo: $(VENV)/.demo
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(MAKE) extension; fi
+	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
+
+# Triton's interpreter takes over a whole process, so the contract suite runs once more for it.
+test: $(VENV)/.dev extension
+	TRITON_INTERPRET=1 $(PYTEST) tests/contract
+	$(PYTEST)
+
+test-slow: $(VENV)/.dev extension
+	TRITON_INTERPRET=1 $(PYTEST) -m slow tests/contract
+	$(PYTEST) -m slow
+
+lint: $(VENV)/.dev
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+	git ls-files -z '*.cu' '*.cuh' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
+
+extension: $(VENV)/.demo
+	@if command -v nvcc >/dev/null; then \
+		PACKATTN_BUILD_CUDA=1 $(BIN)/python setup.py -q build_ext --inplace; \
+	else echo "nvcc is not on the PATH, so the CUDA kernels are not built."; fi
+
+# Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_report $(ARGS)
+
+$(VENV)/.demo: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH) "setuptools>=77" ninja pybind11
+	$(BIN)/pip install -q -e ".[interpreter]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	touch $@

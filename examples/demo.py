@@ -1,0 +1,144 @@
+"""Train a small GPT on real text twice, padded and then packed, from the same start.
+
+python -m examples.demo [FILE]
+"""
+
+import argparse
+import copy
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import packattn
+from examples import text
+from examples.gpt import GPT
+from packattn.backends import BACKENDS
+
+LONGEST = 384  # bytes in a document
+IGNORED = -100
+Batch = list[Tensor]
+Loss = Callable[[GPT, Batch], Tensor]
+
+
+def padded_loss(model: GPT, batch: Batch) -> Tensor:
+    """One row for each document. A causal mask already hides the padding on the right."""
+    ids = pad_sequence(batch, batch_first=True, padding_value=IGNORED)
+    logits = model(ids.clamp(min=0), torch.arange(ids.shape[1], device=ids.device))
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), ignore_index=IGNORED)
+
+
+def packed_loss(model: GPT, batch: Batch, backend: str) -> Tensor:
+    """One row for all. Positions restart, and a document's first token is no target."""
+    ids = torch.cat(batch)
+    layout = packattn.Layout.from_lengths([len(document) for document in batch]).to(ids.device)
+    positions = layout.position_ids(len(ids))
+    with packattn.packed(layout, backend=backend):
+        logits = model(ids[None], positions)[0]
+    labels = ids.masked_fill(positions == 0, IGNORED)
+    return F.cross_entropy(logits[:-1], labels[1:], ignore_index=IGNORED)
+
+
+def train(model: GPT, batches: list[Batch], loss_of: Loss) -> tuple[Tensor, float]:
+    """Each step's loss, and the seconds that the steps took."""
+    on_gpu = batches[0][0].is_cuda
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+
+    def backward(batch: Batch) -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+            loss = loss_of(model, batch)
+        loss.backward()
+        return loss.detach()
+
+    backward(batches[0]).item()  # compiles the kernels, outside the timing
+    start, losses = time.perf_counter(), []
+    for batch in batches:
+        losses.append(backward(batch))
+        optimizer.step()
+    return torch.stack(losses).cpu(), time.perf_counter() - start
+
+
+def compare_training(model: GPT, batches: list[Batch], backend: str) -> bool:
+    tokens = sum(len(document) for batch in batches for document in batch)
+    slots = sum(len(batch) * max(map(len, batch)) for batch in batches)
+    print(f"{len(batches)} steps of {len(batches[0])} documents: {tokens:,} tokens.")
+    print(f"Padded to each batch's longest, {1 - tokens / slots:.0%} of the rows is padding.\n")
+    padded, padded_seconds = train(copy.deepcopy(model), batches, padded_loss)
+    packed, packed_seconds = train(model, batches, partial(packed_loss, backend=backend))
+
+    print(f"{'step':>14} {'padded':>10} {'packed':>10}")
+    for step in sorted({*range(0, len(batches), max(len(batches) // 5, 1)), len(batches) - 1}):
+        print(f"{step + 1:14} {padded[step]:10.4f} {packed[step]:10.4f}")
+    print(
+        f"{'tokens/second':>14} {tokens / padded_seconds:10,.0f} {tokens / packed_seconds:10,.0f}"
+    )
+    gap = float((padded - packed).abs().max())
+    print(f"\nThe losses differ by at most {gap:.1e}.")
+    print(f"Packed training ran at {padded_seconds / packed_seconds:.1f} times the speed.")
+    return gap <= (5e-2 if batches[0][0].is_cuda else 1e-3)  # bfloat16, or float32
+
+
+def compare_kernels(model: GPT, batch: Batch) -> bool:
+    print("\nOne small step again, through the Triton kernels in Triton's interpreter:")
+    if reason := BACKENDS["triton"].why_unusable(torch.device("cpu")):
+        print(f"  not run: {reason}")
+        return True
+    gradients = []
+    for backend in "torch", "triton":
+        loss = packed_loss(model, batch, backend)
+        print(f"  {backend:6} loss {loss.item():.6f}", flush=True)
+        parts = torch.autograd.grad(loss, list(model.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    gap = float((gradients[0] - gradients[1]).norm() / gradients[0].norm())
+    print(f"  The gradients differ by {gap:.1e} of their norm.")
+    return gap <= 1e-4
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", nargs="?", type=Path, help="default: Python's own docstrings")
+    parser.add_argument("--steps", type=int, default=60)
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, got {arguments.steps}")
+    try:
+        texts = text.paragraphs(arguments.file) if arguments.file else text.python_docstrings()
+    except OSError as error:
+        parser.error(str(error))
+    if not (documents := text.split_long(texts, LONGEST)):
+        parser.error(f"{arguments.file} holds no document of two bytes or more")
+
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    backend = "triton" if on_gpu and not BACKENDS["triton"].why_unusable(device) else "torch"
+    print(f"{len(documents):,} documents, on {device}, with the '{backend}' backend.")
+
+    torch.manual_seed(0)
+    width, layers, size = (512, 6, 128) if on_gpu else (128, 2, 16)
+    model = GPT(256, width, heads=width // 64, layers=layers, positions=LONGEST).to(device)
+    draw = random.Random(0).choices
+    batches = [
+        [torch.tensor(list(document), device=device) for document in draw(documents, k=size)]
+        for _ in range(arguments.steps)
+    ]
+    agree = compare_training(model, batches, backend)
+    if not on_gpu:
+        cuts = zip(batches[0], (70, 9, 30), strict=False)
+        agree &= compare_kernels(model, [document[:length] for document, length in cuts])
+    print("\nThey agree." if agree else "\nFAILED: they do not agree.")
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

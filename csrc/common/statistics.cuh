@@ -14,7 +14,7 @@ PACKATTN_DEVICE PerRow load_per_row(const float* source, const SlotRows<kDim>& r
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + Piece::row(half);
-    x.half[half] = row < rows.document().end ? __ldg(source + rows.lse_index(row)) : absent;
+    x.half[half] = ptx::load_global_4(source + rows.lse_index(row), row < rows.document().end, absent);
   }
   return x;
 }
@@ -23,9 +23,7 @@ template <int kDim>
 PACKATTN_DEVICE void store_per_row(float* target, const SlotRows<kDim>& rows, int first_row,
                                    PerRow x) {
   const int half = ptx::lane() % 4, row = first_row + Piece::row(half);
-  if (half < 2 && row < rows.document().end) {
-    target[rows.lse_index(row)] = half ? x.half[1] : x.half[0];
-  }
+  ptx::store_global_4(target + rows.lse_index(row), half ? x.half[1] : x.half[0], half < 2 && row < rows.document().end);
 }
 
 // Infinite past the document, which makes the weights of those rows 0.

@@ -90,10 +90,10 @@ PACKATTN_DEVICE Work find_work(const Problem& problem, Numbering numbering, int 
         probe <= problem.slots && numbering(read_offset(problem, probe), probe) <= tile_number;
     index += max(__popc(ptx::ballot(reached)) - 1, 0) * step;
   }
-  const Slot slot = read_slot(problem, index);
+  Slot slot = read_slot(problem, index);
   const int tile = tile_number - numbering(slot.offset, index);
-  if (tile < 0) return {};  // The first offset is not 0.
-  return {slot, tile};
+  if (tile < 0) slot = {};  // The first offset is not 0.
+  return {{ptx::uniform(slot.offset), ptx::uniform(slot.length), ptx::uniform(slot.capacity)}, ptx::uniform(max(tile, 0))};
 }
 
 }  // namespace packattn

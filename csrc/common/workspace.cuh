@@ -54,7 +54,9 @@ PACKATTN_DEVICE RowPieceRecord<kDim>* records_of(const Backward& problem,
 // The three functions below are called by one warp.
 template <int kDim>
 PACKATTN_DEVICE void start_record(RowPieceRecord<kDim>& record, const Statistics& statistics) {
-  if (ptx::lane() % 4 == 0) record.statistics[ptx::lane() / 4] = statistics;
+  const int member = ptx::lane() % 4;
+  const PerRow pair = member < 2 ? statistics.lse_log2 : statistics.delta;
+  reinterpret_cast<float*>(record.statistics)[ptx::lane()] = member % 2 ? pair.half[1] : pair.half[0];
   uint4* const sums = reinterpret_cast<uint4*>(record.d_q) + ptx::lane();
 #pragma unroll
   for (int i = 0; i < kDim / 8; ++i) ptx::store_global_16(sums + 32 * i, uint4{});

@@ -11,9 +11,23 @@ constexpr uint32_t kAllLanes = 0xffffffffu;
 
 PACKATTN_DEVICE int lane() { return threadIdx.x % 32; }
 
-// The shuffle tells ptxas that all lanes agree, so it branches on the result without guarding
-// against divergence and may keep it in a uniform register.
-PACKATTN_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+PACKATTN_DEVICE uint32_t fresh_lane() {
+  uint32_t lane;
+#ifdef VOL
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+#else
+  lane = threadIdx.x % 32;
+  asm volatile("" : "+r"(lane));
+#endif
+  __builtin_assume(lane < 32);
+  return lane;
+}
+
+// Moves a number that all lanes agree on to a uniform register. ptxas then branches on it without
+// guarding against divergence. A shuffle says the same, but in large kernels ptxas loses the hint.
+PACKATTN_DEVICE int uniform(int x) { return __reduce_max_sync(kAllLanes, x); }
+
+PACKATTN_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
 PACKATTN_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 

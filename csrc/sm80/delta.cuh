@@ -21,7 +21,7 @@ class ChunkedRows {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const auto* chunk = reinterpret_cast<const uint4*>(start) + (lane_chunk() ^ i % 2 * 4);
-        chunks_[half][i] = row < end ? __ldg(chunk + i / 2 * 8) : uint4{};
+        chunks_[half][i] = ptx::load_global_16(chunk + i / 2 * 8, row < end);
       }
     }
   }
@@ -33,8 +33,10 @@ class ChunkedRows {
 
   template <Element kElement>
   PACKATTN_DEVICE PerRow dot(Tile<kDim> tile) const {
+    const uint32_t lane = ptx::fresh_lane();
+    const auto cursor = tile.cursor(lane / 4, lane % 8);
     return dot_chunks<kElement>([&](int half, int i) {
-      return ptx::load_shared_16(tile.address(Piece::row(0), lane_chunk(), 8 * half, 4 * i));
+      return ptx::load_shared_16(cursor.at(8 * half, 4 * i));
     });
   }
 
@@ -57,7 +59,7 @@ class ChunkedRows {
     return diagonal(products);
   }
 
-  uint4 chunks_[2][kChunks];
+  uint4 chunks_[2][kChunks] = {};
 };
 
 }  // namespace packattn::sm80

@@ -51,7 +51,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
                              const ChunkedRows<kDim>& out) const {
     Piece weights[kStepPieces] = {}, d_weights[kStepPieces] = {};
     this->compute_weights(weights, seen, own_row, to_base_2(lse));
-    PerRow delta;
+    PerRow delta{};
     if (!local) delta = out.template dot<kElement>(this->own(this->d_out_));
     this->compute_d_weights(d_weights, seen);
     if (local) {
@@ -61,7 +61,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
     }
     delta = subtract_d_lse(delta, problem_, rows_, own_row);
 
-    ptx::Fragment rounded[kStepPieces], d_scores[kStepPieces];
+    ptx::Fragment rounded[kStepPieces] = {}, d_scores[kStepPieces] = {};
     seen.for_each([&](int n) {
       differentiate(d_weights[n], weights[n], delta);
       rounded[n] = round_piece<kElement>(weights[n]);

@@ -81,7 +81,7 @@ class KeyTile {
   // Hands this warp's P and dS for key piece `n` to its team.
   PACKATTN_DEVICE void publish(int n, const ptx::Fragment& weights,
                                const ptx::Fragment& d_scores) const {
-    const ScoreTile piece = own(of_team(scores_)).from_column_piece(n);
+    const auto piece = own(of_team(scores_)).from_column_piece(n).accumulator();
     stage(piece, 0, 0, weights);
     stage(piece, 0, kStepPieces, d_scores);
   }
@@ -91,7 +91,7 @@ class KeyTile {
     constexpr uint32_t kTeamPieces = 0x0f0f0f0fu;
     const uint32_t seen = map.seen >> (team() * kStepPieces) & kTeamPieces;
     const auto source = right(own_columns(is_d_k() ? q_ : d_out_));
-    ptx::Fragment columns[kStepPieces][kColumns];
+    ptx::Fragment columns[kStepPieces][kColumns] = {};
 #pragma unroll
     for (int m = 0; m < kStepPieces; ++m) {
       if (!(seen >> 8 * m & 15)) continue;

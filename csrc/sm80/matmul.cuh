@@ -7,7 +7,7 @@ namespace packattn::sm80 {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left(Tile<kColumns> tile) {
-  return [=](int m, int k) { return ptx::load_matrices(tile.downwards(m, k)); };
+  return [cursor = tile.downwards()](int m, int k) { return ptx::load_matrices(cursor.piece(m, k)); };
 }
 
 template <int kCount>
@@ -17,17 +17,17 @@ PACKATTN_DEVICE auto left(const ptx::Fragment (&row)[kCount]) {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left_transposed(Tile<kColumns> tile) {
-  return [=](int m, int k) { return ptx::load_matrices_transposed(tile.across(k, m)); };
+  return [cursor = tile.across()](int m, int k) { return ptx::load_matrices_transposed(cursor.piece(k, m)); };
 }
 
 template <int kColumns>
 PACKATTN_DEVICE auto right(Tile<kColumns> tile) {
-  return [=](int k, int n) { return ptx::load_matrices_transposed(tile.downwards(k, n)); };
+  return [cursor = tile.downwards()](int k, int n) { return ptx::load_matrices_transposed(cursor.piece(k, n)); };
 }
 
 template <int kColumns>
 PACKATTN_DEVICE auto right_transposed(Tile<kColumns> tile) {
-  return [=](int k, int n) { return ptx::load_matrices(tile.across(n, k)); };
+  return [cursor = tile.across()](int k, int n) { return ptx::load_matrices(cursor.piece(n, k)); };
 }
 
 template <Element kElement>

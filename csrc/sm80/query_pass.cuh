@@ -38,7 +38,7 @@ class QueryPass {
       const int own_row = row + warp_ * kPiece;
       const bool active =
           own_row < query_rows.end && !is_local(mask_, rows_, range_from(own_row, kPiece), tokens_);
-      RowPiece piece;
+      RowPiece piece{};
       if (active) take_rows(piece, own_row);
 
       Piece d_q[kDimPieces] = {};

@@ -10,54 +10,63 @@
 
 namespace packattn::sm80 {
 
+// One lane's place in a tile, from which every other is an exclusive-or and a constant offset away.
+template <int kRowBytes>
+struct Cursor {
+  uint32_t address;
+
+  // So many rows and chunks further on. Neither step may carry in the lowest three bits.
+  PACKATTN_DEVICE uint32_t at(int row, int chunk) const {
+    return (address ^ (chunk ^ row) % 8 * 16) + (row * kRowBytes + chunk / 8 * 128);
+  }
+
+  PACKATTN_DEVICE uint32_t piece(int row, int column) const { return at(row * kPiece, 2 * column); }
+};
+
 template <int kColumns>
 struct Tile {
   static_assert(kColumns % 64 == 0, "a row must span all banks");
   static constexpr int kRowBytes = kColumns * kElementBytes;
 
   uint32_t base;
-  uint32_t first_chunk = 0;
 
   PACKATTN_DEVICE Tile from_row(int multiple_of_8) const {
-    return {base + multiple_of_8 * kRowBytes, first_chunk};
+    return {base + multiple_of_8 * kRowBytes};
   }
 
   PACKATTN_DEVICE Tile from_row_piece(int piece) const { return from_row(piece * kPiece); }
 
   // Columns of the view are added to `piece` without carries, so the two may share no bit.
-  PACKATTN_DEVICE Tile from_column_piece(int piece) const {
-    return {base, first_chunk ^ 2 * piece};
+  PACKATTN_DEVICE Tile from_column_piece(int piece) const { return {base ^ 32 * piece}; }
+
+  PACKATTN_DEVICE Cursor<kRowBytes> cursor(uint32_t row, uint32_t chunk, uint32_t byte = 0) const {
+    return {base ^ (row * kRowBytes + (chunk ^ row % 8) * 16 + byte)};
   }
 
-  // The address of chunk `lane_chunk + chunk` of row `lane_row + row`, where neither sum carries.
-  // With constant `row` and `chunk`, all but three bits of them fold into the instruction's offset.
-  PACKATTN_DEVICE uint32_t address(uint32_t lane_row, uint32_t lane_chunk, int row,
-                                   int chunk) const {
-    const uint32_t lane = lane_row * kRowBytes + (lane_chunk ^ first_chunk ^ lane_row % 8) * 16;
-    return base + (lane ^ (chunk ^ row) % 8 * 16) + (row * kRowBytes + chunk / 8 * 128);
+  // For an ldmatrix whose second matrix lies below the first, or beside it.
+  PACKATTN_DEVICE Cursor<kRowBytes> downwards() const {
+    const uint32_t lane = ptx::fresh_lane();
+    return cursor(lane % 16, lane / 16);
   }
 
-  // This lane's address for an ldmatrix of piece (row, column), whose second matrix lies below the
-  // first, or beside it.
-  PACKATTN_DEVICE uint32_t downwards(int row, int column) const {
-    const uint32_t lane = ptx::lane();
-    return address(lane % 16, lane / 16, row * kPiece, 2 * column);
+  PACKATTN_DEVICE Cursor<kRowBytes> across() const {
+    const uint32_t lane = ptx::fresh_lane();
+    return cursor(lane % 8 + lane / 16 * 8, lane / 8 % 2);
   }
 
-  PACKATTN_DEVICE uint32_t across(int row, int column) const {
-    const uint32_t lane = ptx::lane();
-    return address(lane % 8 + lane / 16 * 8, lane / 8 % 2, row * kPiece, 2 * column);
+  // For the elements that this lane has in an accumulator.
+  PACKATTN_DEVICE Cursor<kRowBytes> accumulator() const {
+    const uint32_t lane = ptx::fresh_lane();
+    return cursor(lane / 4, 0, lane % 4 * 4);
   }
 };
 
-// Writes piece (row, column) of `tile`.
-template <int kColumns>
-PACKATTN_DEVICE void stage(Tile<kColumns> tile, int row, int column, const ptx::Fragment& rounded) {
-  const uint32_t lane = ptx::lane();
+// Writes piece (row, column).
+template <int kRowBytes>
+PACKATTN_DEVICE void stage(Cursor<kRowBytes> cursor, int row, int column, const ptx::Fragment& rounded) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint32_t chunk = tile.address(lane / 4, 0, row * kPiece + i % 2 * 8, 2 * column + i / 2);
-    ptx::store_shared_4(chunk + lane % 4 * 4, rounded.x[i]);
+    ptx::store_shared_4(cursor.at(row * kPiece + i % 2 * 8, 2 * column + i / 2), rounded.x[i]);
   }
 }
 
@@ -66,9 +75,10 @@ template <Element kElement, int kColumns, int kCount>
 PACKATTN_DEVICE void stage_scaled(Tile<kColumns> tile, int row, Piece (&pieces)[kCount],
                                   PerRow factor) {
   scale_rows(pieces, factor);
+  const auto cursor = tile.accumulator();
 #pragma unroll
   for (int column = 0; column < kCount; ++column) {
-    stage(tile, row, column, round_piece<kElement>(pieces[column]));
+    stage(cursor, row, column, round_piece<kElement>(pieces[column]));
   }
 }
 
@@ -76,13 +86,14 @@ PACKATTN_DEVICE void stage_scaled(Tile<kColumns> tile, int row, Piece (&pieces)[
 // and `kDim` columns. Eight lanes take 128 adjacent bytes, so global memory is used in whole lines.
 template <int kRows, int kDim, int kColumns, typename Visit>
 PACKATTN_DEVICE void for_each_chunk(Tile<kColumns> tile, Visit visit) {
-  const uint32_t lane_row = ptx::lane() / 8, lane_chunk = ptx::lane() % 8;
+  const uint32_t lane = ptx::fresh_lane(), lane_row = lane / 8, lane_chunk = lane % 8;
+  const auto cursor = tile.cursor(lane_row, lane_chunk);
 #pragma unroll
   for (int row = 0; row < kRows; row += 4) {
 #pragma unroll
     for (int chunk = 0; chunk < kDim / 8; chunk += 8) {
       visit(lane_row + row, lane_chunk * 16 + uint64_t{16} * chunk,
-            tile.address(lane_row, lane_chunk, row, chunk));
+            cursor.at(row, chunk));
     }
   }
 }
@@ -111,8 +122,7 @@ PACKATTN_DEVICE void store_rows(const Rows& target, Tile<kColumns> tile, int fir
     chunks[loaded++] = ptx::load_shared_16(address);
   });
   for_each_chunk<kRows, kDim>(tile, [&](int row, uint64_t byte, uint32_t) {
-    if (first + row < end) ptx::store_global_16(target[first + row] + byte, chunks[stored]);
-    ++stored;
+    ptx::store_global_16(target[first + row] + byte, chunks[stored++], first + row < end);
   });
 }
 

@@ -18,6 +18,7 @@ __all__: list[str] = []
 COMMANDS = {
     "check": "compare each usable backend with dense attention on this machine",
     "bench": "time forward and backward beside every peer that is installed",
+    "pack": "report what packing saves on a data set, and write the packs",
 }
 
 

@@ -1,0 +1,1 @@
+"""What `packattn pack` reads and writes. It needs the `data` extra."""

@@ -1,0 +1,77 @@
+"""Packs as Parquet: one row for each pack, in the columns that TRL's own packing gives."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packattn.packing.examples import IGNORE
+from packattn.packing.files.corpus import Corpus
+from packattn.packing.packs import Packs
+
+FORMAT_VERSION = 1
+
+_GROUP_TOKENS = 1 << 20
+_GROUPS_IN_A_FILE = 128
+_COLUMNS = {
+    "input_ids": pa.int32(),
+    "labels": pa.int32(),
+    "seq_lengths": pa.int32(),
+    "document_ids": pa.int64(),  # each document's place in the input, from 0
+}
+
+
+def write_parquet(
+    folder: Path, corpus: Corpus, packs: Packs, advance: Callable[[int], object]
+) -> None:
+    """`advance` is told how many more packs have been written."""
+    about = {"version": FORMAT_VERSION, "capacity": packs.capacity}
+    fields = [(name, pa.list_(kind)) for name, kind in _COLUMNS.items()]
+    schema = pa.schema(fields, metadata={"packattn": json.dumps(about)})
+    rows = max(_GROUP_TOKENS // packs.capacity, 1)
+    groups = [range(first, min(first + rows, len(packs))) for first in range(0, len(packs), rows)]
+    tables = _tables(corpus, packs, groups, schema)
+    files = -(-len(groups) // _GROUPS_IN_A_FILE)
+    for number in range(files):
+        name = f"train-{number:05}-of-{files:05}.parquet"
+        with pq.ParquetWriter(folder / name, schema, compression="zstd") as writer:
+            for _, table in zip(range(_GROUPS_IN_A_FILE), tables, strict=False):
+                writer.write_table(table)
+                advance(len(table))
+
+
+def is_output(path: Path) -> bool:
+    """Whether `write_parquet` made this file."""
+    try:
+        return path.is_file() and b"packattn" in (pq.read_schema(path).metadata or {})
+    except pa.ArrowException:
+        return False
+
+
+def _tables(corpus: Corpus, packs: Packs, groups: list[range], schema: Any) -> Iterator[Any]:
+    tokens = corpus.tokens()
+    origins = np.cumsum(corpus.lengths, dtype=np.int64) - corpus.lengths
+    for group in groups:
+        spans = [packs.spans(index) for index in group]
+        documents, starts, stops = np.array([span for pack in spans for span in pack]).T
+        lengths = stops - starts
+        firsts = np.concatenate([[0], np.cumsum(lengths)])  # of each span, in this table
+        source = np.arange(firsts[-1]) + np.repeat(
+            origins[documents] + starts - firsts[:-1], lengths
+        )
+        ids, labels = tokens[source].T.copy()
+        labels[firsts[:-1][lengths > 0]] = IGNORE
+        by_span = np.cumsum([0, *map(len, spans)])
+        columns = [(firsts[by_span], ids), (firsts[by_span], labels)]
+        columns += [(by_span, lengths), (by_span, documents)]
+        arrays = [
+            pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(values, kind))
+            for (offsets, values), kind in zip(columns, _COLUMNS.values(), strict=True)
+        ]
+        yield pa.Table.from_arrays(arrays, schema=schema)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import packattn
@@ -52,16 +51,17 @@ def test_opcheck_of_the_offsets():
 
 @pytest.mark.parametrize("kind", [torch.tensor, Layout.from_cu_seqlens], ids=["tensor", "layout"])
 def test_new_lengths_cause_no_new_compile(kind):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(packattn.attention, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(packattn.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled(*inputs(29), kind([0, 1, 2, 3, 4, 5, 6]))
     for tokens in range(30, 50):
         offsets = [0, *range(tokens % 3, tokens % 12 + 3), tokens - 1]
         leaves = inputs(tokens)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            out = compiled(*leaves, kind(offsets))
         torch.testing.assert_close(
-            with_gradients(compiled(*leaves, kind(offsets)), leaves),
+            with_gradients(out, leaves),
             with_gradients(packattn.reference_attention(*leaves, offsets), leaves),
         )
-    assert counter.frame_count == 1
 
 
 def test_inductor_with_every_option():

@@ -24,8 +24,7 @@ class Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        return torch.add(x, self.mlp(x))
 
 
 class GPT(nn.Module):

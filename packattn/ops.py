@@ -33,7 +33,7 @@ def attend(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     if _is_watched(call.q):
         results = torch.ops.packattn.flash_attn_forward(*call, backend)
     else:
-        results = _Attention.apply(*call, backend)
+        results = _Attention.apply(*call, backend)  # type: ignore[no-untyped-call]
     return results
 
 
@@ -133,7 +133,7 @@ class _Attention(torch.autograd.Function):
         _save(ctx, inputs, output)
         return output
 
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate)
 
 
 def _register(name: str, schema: str, real: Any, fake: Any) -> None:

@@ -42,7 +42,7 @@ def attend(own: Call, prefixes: Prefixes, backend: str) -> tuple[Tensor, Tensor]
         own.q, own.k, own.v, prefixes.queries, prefixes.keys, False, own.scale, None, own.softcap,
         None, None, own.dropout_p, own.deterministic,
     )  # fmt: skip
-    results: tuple[Tensor, Tensor] = _Merged.apply(
+    results: tuple[Tensor, Tensor] = _Merged.apply(  # type: ignore[no-untyped-call]
         own.q, own.k, own.v, own.sinks, _rest(own), _rest(shared), backend
     )
     return results

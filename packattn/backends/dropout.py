@@ -20,7 +20,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def drop_below(p: float) -> int:
-    return round(p * 2**BITS)
+    return round(p * (1 << BITS))
 
 
 def keep_gain(p: float) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,7 +48,7 @@ class Driver:
 
 
 def _query(device: torch.device) -> Gpu:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch, shared_memory = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
     else:

@@ -36,7 +36,8 @@ def draw(result: dict[str, Any], path: Path) -> None:
 
     figure = _figure(figsize=(11, 1 + 2.8 * len(panels)), layout="constrained")
     figure.suptitle(f"Forward plus backward, measured on {results.describe(result)}", fontsize=9)
-    grid, handles = figure.add_gridspec(len(panels), 2), {}
+    grid = figure.add_gridspec(len(panels), 2)
+    handles: dict[str, Any] = {}
     for row, (shape, kinds) in enumerate(panels.items()):
         for fixed, cases in kinds.items():
             axes = figure.add_subplot(grid[row, int(fixed)] if len(kinds) == 2 else grid[row, :])

@@ -45,14 +45,15 @@ def dense(inputs: Inputs, layout: Boundaries, dtype: torch.dtype, **options: Any
     prefixes = layout._prefixes if isinstance(layout, Layout) else None
     parents = None if prefixes is None else prefixes.parents.cpu()
     options = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in options.items()}
+    given_sinks = options.pop("sinks", None)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        call = build_call(q, k, v, layout, **options | {"sinks": sinks})
+        call = build_call(q, k, v, layout, **options, sinks=sinks)
         return api.dense(call, parents, dtype)
 
     q, k, v, d_out = (x.cpu().to(dtype) for x in inputs[:4])
     d_lse = None if inputs.d_lse is None else inputs.d_lse.cpu().to(dtype)
-    return differentiate(attend, Inputs(q, k, v, d_out, d_lse), options.get("sinks"))
+    return differentiate(attend, Inputs(q, k, v, d_out, d_lse), given_sinks)
 
 
 def require_close(name: str, found: Tensor, expected: Tensor, bound: float) -> None:

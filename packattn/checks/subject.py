@@ -49,11 +49,13 @@ class Subject(NamedTuple):
         return Inputs(*(draw.to(self.device, self.dtype) for draw in draws))
 
     def run(self, inputs: Inputs, cu_seqlens: Boundaries, **options: Any) -> Results:
+        given_sinks = options.pop("sinks", None)
+
         def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-            return api.run(q, k, v, cu_seqlens, **options | {"sinks": sinks}, backend=self.backend)
+            return api.run(q, k, v, cu_seqlens, **options, sinks=sinks, backend=self.backend)
 
         with _fresh_memory_holds_nan():
-            return differentiate(attend, inputs, options.get("sinks"))
+            return differentiate(attend, inputs, given_sinks)
 
 
 def differentiate(

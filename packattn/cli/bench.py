@@ -103,7 +103,8 @@ def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Ca
         return Case(name, tuple(lengths), heads, kv, size, dtype, device, not arguments.non_causal)
 
     packs = [pack for tokens in totals for pack in _packs(arguments, tokens)]
-    cases = [case(*pack, kv, size) for size, kv, pack in itertools.product(sizes, kv_heads, packs)]
+    combinations = itertools.product(sizes, kv_heads, packs)
+    cases = [case(name, lengths, kv, size) for size, kv, (name, lengths) in combinations]
     narrowed = arguments.workloads or arguments.lengths or arguments.tokens or arguments.kv_heads
     if not (quick or narrowed):
         # Few tokens and one key head: the least parallelism that a backward is likely to meet.

@@ -33,7 +33,7 @@ def unpad_input(
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """The reverse of `unpad_input`, with zeros in the padding."""
     rows = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
-    return rows.index_copy(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
+    return torch.unflatten(rows.index_copy(0, indices.long(), hidden_states), 0, (batch, seqlen))
 
 
 def _as_mask(mask: Tensor, name: str, hidden_states: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class _Reroute(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     # Compiled code would skip the search for checkpoints, and be recomputed without the layout.
-    @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator]
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _attend(self, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.layout = layout = self.layout.to(query.device)
         backend = self.backend

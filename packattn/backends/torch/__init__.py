@@ -54,7 +54,10 @@ def backward(
     all_out, all_d_out, all_d_q, all_d_k, all_d_v = map(_heads_first, (out, d_out, d_q, d_k, d_v))
     with torch.autocast(call.q.device.type, enabled=False):
         for document in documents:
-            saved = tuple(map(document.of_queries, (all_out, lse[None], all_d_out)))
+            part_out, part_lse, part_d_out = map(
+                document.of_queries, (all_out, lse[None], all_d_out)
+            )
+            saved = part_out, part_lse, part_d_out
             if d_lse is None and fused.covers(call, document):
                 part = fused.backward(call, document, *saved)
             else:

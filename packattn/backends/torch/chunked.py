@@ -61,7 +61,7 @@ def backward(
         d_q[:, :, queries] = d_products @ k[:, :, keys]
         d_k[:, :, keys] += (d_products.mT @ q[:, :, queries]).sum(1, keepdim=True)
         d_v[:, :, keys] += ((weights * gain).mT @ d_out[:, :, queries]).sum(1, keepdim=True)
-        if call.sinks is not None:
+        if call.sinks is not None and d_sinks is not None:
             share = (_by_head(call.sinks, q) - lse[:, :, queries]).exp()
             d_sinks -= (share * delta[:, :, queries]).sum((2, 3)).flatten()
     return Gradients(_ungrouped(d_q), _ungrouped(d_k), _ungrouped(d_v), d_sinks)
@@ -102,7 +102,7 @@ def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_C
 
 def _grouped(x: Tensor, document: Document) -> Tensor:
     precise = torch.promote_types(x.dtype, torch.float32)
-    return x[0].unflatten(0, (document.k.shape[1], -1)).to(precise).contiguous()
+    return torch.unflatten(x[0], 0, (document.k.shape[1], -1)).to(precise).contiguous()
 
 
 def _ungrouped(x: Tensor) -> Tensor:

@@ -81,15 +81,12 @@ class Loop(Contender):
         return list(self.case.lengths)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: list[int]) -> Tensor:
+        options: dict[str, Any] = {"is_causal": self.case.causal, "enable_gqa": self.case.grouped}
         outs = [
-            scaled_dot_product_attention(
-                *(x.transpose(1, 2) for x in document),
-                is_causal=self.case.causal,
-                enable_gqa=self.case.grouped,
-            ).transpose(1, 2)
+            scaled_dot_product_attention(*(x.transpose(1, 2) for x in document), **options)
             for document in zip(*(x.split(shared, 1) for x in (q, k, v)), strict=True)
         ]
-        return torch.cat(outs, 1)
+        return torch.cat([out.transpose(1, 2) for out in outs], 1)
 
     def arrange(self, x: Tensor) -> Tensor:
         return x[None]

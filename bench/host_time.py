@@ -1,0 +1,105 @@
+"""The host time of one forward call, up to the launch, beside the least that autograd allows.
+
+    python -m bench.host_time
+
+Each backend's own launch code runs on small CPU tensors, against a driver that describes an A100
+and whose launches do nothing. So this needs no GPU, and leaves out only the launch call itself.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import packattn
+from packattn.backends import BACKENDS, gpu
+from packattn.backends.triton import launch
+from packattn.bench import results, timer
+
+CALLS = 200  # in each sample
+
+
+class Minimal(torch.autograd.Function):
+    """Allocates the same outputs, and saves what any attention has to."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        out = torch.empty_like(q)
+        lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+        ctx.save_for_backward(q, k, v, offsets, out, lse)
+        return out, lse
+
+
+class _Driver(gpu.Driver):
+    A100 = gpu.Gpu("A100", "sm_80", multiprocessors=108, shared_memory=166_912)
+
+    def describe(self, device: torch.device) -> gpu.Gpu:
+        return self.A100
+
+    def stream(self, device: torch.device) -> int:
+        return 0
+
+
+@contextmanager
+def _launches_left_out() -> Iterator[None]:
+    def nothing(*arguments: object) -> None:
+        pass
+
+    with (
+        mock.patch.object(gpu, "driver", _Driver()),
+        mock.patch.object(BACKENDS["triton"], "_why_not_startable", nothing),
+        mock.patch.object(launch, "_launch", nothing),
+    ):
+        yield
+
+
+def measure(seconds: float) -> dict[str, float]:
+    """Seconds a call. The offsets are a `Layout`, built once for the batch, as the docs advise."""
+    q, k, v = (torch.zeros(64, n, 128, dtype=torch.bfloat16).requires_grad_() for n in (8, 2, 2))
+    layout = packattn.Layout.from_lengths([20, 44])
+    offsets = layout.cu_seqlens
+
+    def repeated(call: Callable[[], object]) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(CALLS):
+                call()
+
+        return run
+
+    tasks = {
+        "minimal": repeated(lambda: Minimal.apply(q, k, v, offsets)),
+        "triton": repeated(lambda: packattn.attention(q, k, v, layout, backend="triton")),
+    }
+    with _launches_left_out():
+        timings = timer.measure(
+            tasks, q.device, seconds=seconds, cold=False, clock=time.thread_time
+        )
+    return {name: timing.median / CALLS for name, timing in timings.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=3.0)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    result = results.start("host time", "measured", torch.device("cpu"))
+    result["seconds"] = seconds = measure(arguments.seconds)
+    print(results.describe(result))
+    for name, value in seconds.items():
+        print(f"{name:8} {value * 1e6:6.1f} µs  {value / seconds['minimal']:4.1f} x")
+    if arguments.json:
+        results.write(arguments.json, result)
+
+
+if __name__ == "__main__":
+    main()

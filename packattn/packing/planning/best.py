@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from packattn.packing.planning.bounds import counting_bound, divide_up
-from packattn.packing.planning.greedy import best_fit
+from packattn.packing.planning.greedy import best_fit, worst_fit
 from packattn.packing.planning.plan import (
     Budget,
     Histogram,
@@ -22,7 +22,8 @@ from packattn.packing.planning.plan import (
 from packattn.packing.planning.subset_sum import fill_exactly
 
 _SUBSET_SUM_WORK = 1_000_000_000
-_PROGRAM_WORK = 3_000_000_000
+_SPREADING_WORK = 5_000_000_000
+_PROGRAM_WORK = 5_000_000_000
 _MOST_LENGTHS = 1024  # the linear program has a row for each length
 _MOST_TOKENS = 16_384  # and its knapsack a cell for each token
 _COARSE_CAPACITY = 512
@@ -51,6 +52,12 @@ class _Search:
 
     def candidates(self) -> Iterator[Plan]:
         yield self.plan
+        if any(sum(n for _, n in pattern) == self._limits.documents for pattern, _ in self.plan):
+            # Best fit leaves the shortest documents for last, where they run out of places.
+            budget = Budget(_SPREADING_WORK)
+            for quarters in range(3):
+                opened = self.bound + self.gap * quarters // 4
+                yield worst_fit(self._histogram, self._limits, opened, budget)
         yield fill_exactly(self._histogram, self._limits, Budget(_SUBSET_SUM_WORK))
         if len(self._histogram) <= _MOST_LENGTHS and self._limits.tokens <= _MOST_TOKENS:
             yield from self._roundings(unit=1)
@@ -75,7 +82,8 @@ class _Search:
         budget = Budget(_PROGRAM_WORK)
         left, coarse = self._histogram, in_units(self._histogram)
         program = CuttingStock(coarse, limits, budget)
-        program.add(pattern for pattern, _ in best_fit(coarse, limits))
+        starts = best_fit(coarse, limits) + worst_fit(coarse, limits, self.bound, Budget(10**8))
+        program.add(pattern for pattern, _ in starts)
         kept: Plan = []
         while left:
             counts, bound = program.solve(in_units(left))

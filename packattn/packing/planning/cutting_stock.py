@@ -80,7 +80,7 @@ class CuttingStock:
         return [(p, n) for p, n in zip(self._patterns, counts, strict=False) if n > 1e-6], bound
 
     def _run(self) -> bool:
-        pivot = 40 * len(self._row) + 20 * self._solver.getNumCol()
+        pivot = 40 * len(self._row) + 6 * self._solver.getNumCol()
         self._solver.setOptionValue("simplex_iteration_limit", self._budget.left // pivot)
         self._solver.run()
         self._budget.left -= pivot * (self._solver.getInfo().simplex_iteration_count + 50)

@@ -8,7 +8,9 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from typing import NamedTuple
 
-from packattn.packing.planning.plan import Histogram, Limits, Pattern, Plan, count_tokens
+from packattn.packing.planning.plan import Budget, Histogram, Limits, Pattern, Plan, count_tokens
+
+_STEP_WORK = 5_000
 
 
 class _Contents(NamedTuple):
@@ -62,7 +64,7 @@ class _Shelf:
 
     def plan(self) -> Plan:
         groups = self._closed + [group for stack in self._open.values() for group in stack]
-        return [(contents.pattern(), packs) for contents, packs in groups]
+        return [(contents.pattern(), packs) for contents, packs in groups if contents.added]
 
 
 def best_fit(histogram: Histogram, limits: Limits, started: Plan | None = None) -> Plan:
@@ -85,11 +87,22 @@ def best_fit(histogram: Histogram, limits: Limits, started: Plan | None = None) 
     return shelf.plan()
 
 
-def worst_fit(histogram: Histogram, limits: Limits) -> Plan:
-    """Each document goes to the emptiest pack. Those that fit nowhere each start their own."""
+def worst_fit(
+    histogram: Histogram, limits: Limits, opened: int = 0, budget: Budget | None = None
+) -> Plan:
+    """Each document goes to the emptiest pack. Those that fit nowhere each start their own.
+
+    With `opened` empty packs to begin with, long documents spread out and short ones join them.
+    What remains when the budget ends goes by best fit.
+    """
     shelf, empty = _Shelf(), _Contents((), None, *limits)
-    for length, left in sorted(histogram.items(), reverse=True):
+    shelf.put(empty, opened)
+    waiting = sorted(histogram.items())
+    while waiting:
+        length, left = waiting.pop()
         while left and shelf.rooms and shelf.rooms[-1] >= length:
+            if budget is not None and not budget.spend(_STEP_WORK):
+                return best_fit(dict([*waiting, (length, left)]), limits, shelf.plan())
             contents, packs = shelf.take(-1)
             filled = min(packs, left)
             shelf.put(contents, packs - filled)

@@ -76,7 +76,8 @@ Action decode_conversion(Decoder& d) {
   const Type to = d.take_type(), from = d.take_type();
   const auto is_f32 = [](Type type) { return type.kind == 'f' && type.bits == 32; };
   if (to.is_integer() && from.is_integer()) return between_integers(d, to, from);
-  if (to.is_half() && is_f32(from)) return to.kind == 'h' ? to_half<F16>(d, to) : to_half<Bf16>(d, to);
+  if (to.is_half() && is_f32(from))
+    return to.kind == 'h' ? to_half<F16>(d, to) : to_half<Bf16>(d, to);
   if (is_f32(to) && from.is_half() && d.finished()) {
     if (from.kind == 'h') return lanewise<uint32_t>(d, [](uint32_t a) { return F16::widen(a); });
     return lanewise<uint32_t>(d, [](uint32_t a) { return Bf16::widen(a); });

@@ -37,8 +37,8 @@ template <typename Format>
 Action compare(Decoder& d) {
   using B = typename Format::Bits;
   // Each relation is the set of outcomes that satisfy it: less 1, equal 2, greater 4, unordered 8.
-  const int outcomes = 1 + d.take_one({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ",
-                                       "leu", "gtu", "neu", "geu"});
+  const int outcomes = 1 + d.take_one({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu",
+                                       "equ", "leu", "gtu", "neu", "geu"});
   d.require(outcomes && d.operand(0).terms.size() == 1);
   return lanewise<B, B>(d, [outcomes](B x, B y) {
     const auto a = Format::in(x), b = Format::in(y);
@@ -50,7 +50,9 @@ template <typename Format>
 Action arithmetic(Decoder& d) {
   using B = typename Format::Bits;
   using R = typename Format::Real;
-  const auto unary = [&](auto f) { return lanewise<B>(d, [f](B a) { return Format::apply(f, a); }); };
+  const auto unary = [&](auto f) {
+    return lanewise<B>(d, [f](B a) { return Format::apply(f, a); });
+  };
   const auto binary = [&](auto f) {
     return lanewise<B, B>(d, [f](B a, B b) { return Format::apply(f, a, b); });
   };
@@ -86,8 +88,8 @@ Action arithmetic(Decoder& d) {
 }  // namespace
 
 Action decode_floating(Decoder& d) {
-  for (const char* name : {"add", "sub", "mul", "div", "fma", "neg", "abs", "min", "max", "copysign",
-                           "rcp", "sqrt", "rsqrt", "ex2", "lg2", "tanh", "setp"}) {
+  for (const char* name : {"add", "sub", "mul", "div", "fma", "neg", "abs", "min", "max",
+                           "copysign", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "tanh", "setp"}) {
     if (!d.is(name)) continue;
     const Type type = d.take_type();
     if (type.kind == 'h') return arithmetic<Pairs<F16>>(d);

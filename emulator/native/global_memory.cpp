@@ -20,8 +20,9 @@ void GlobalMemory::begin_block() {
 GlobalMemory::Allocation& GlobalMemory::find(int lane, Use use, uint64_t address, int size) {
   if (recent_ && recent_->holds(address, size)) return *recent_;
   const auto distance = [&](const Span& span) {
-    return address < span.start ? span.start - address
-                                : std::max(address, span.start + span.size) - span.start - span.size;
+    return address < span.start
+               ? span.start - address
+               : std::max(address, span.start + span.size) - span.start - span.size;
   };
   const Span* nearest = nullptr;
   for (Allocation& allocation : allocations_) {
@@ -30,8 +31,8 @@ GlobalMemory::Allocation& GlobalMemory::find(int lane, Use use, uint64_t address
   }
   fail(Check::kAccess, lane, verb(use), " ", size, " bytes at ", Hex{address},
        ", outside every allocation",
-       nearest ? text(": offset ", int64_t(address - nearest->start), " from the nearest, which has ",
-                      nearest->size, " bytes")
+       nearest ? text(": offset ", int64_t(address - nearest->start),
+                      " from the nearest, which has ", nearest->size, " bytes")
                : "");
 }
 
@@ -66,8 +67,8 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
   if (hazard.bytes & bytes && !view.follows(hazard.stamp, stamp.lane)) {
     const bool is_async = hazard.stamp.is_async();
     fail(is_async ? Check::kAsync : Check::kRace, stamp.lane, verb(use), " ", Hex{address},
-         ", which ", hazard.stamp.describe(), use == Use::kRead ? " writes" : " reads", ", with no ",
-         is_async ? "wait" : "barrier", " between the two");
+         ", which ", hazard.stamp.describe(), use == Use::kRead ? " writes" : " reads",
+         ", with no ", is_async ? "wait" : "barrier", " between the two");
   }
   if (use == Use::kWrite || (use == Use::kRead && stamp.is_async())) {
     Latest& latest = use == Use::kWrite ? sector.write : sector.async_read;
@@ -75,9 +76,11 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
     latest = {{stamp.time, stamp.agent, kWholeWarp}, continues ? latest.bytes | bytes : bytes};
   }
 
-  const auto is_new = [&](int i) { return !(mine[i] | theirs[i] | mine[kAtomic] | theirs[kAtomic]); };
-  bytes_touched += kSector * ((use != Use::kWrite && is_new(kRead)) +
-                              (use != Use::kRead && is_new(kWrite)));
+  const auto is_new = [&](int i) {
+    return !(mine[i] | theirs[i] | mine[kAtomic] | theirs[kAtomic]);
+  };
+  bytes_touched +=
+      kSector * ((use != Use::kWrite && is_new(kRead)) + (use != Use::kRead && is_new(kWrite)));
   bytes_requested += size;
   mine[int(use)] |= bytes;
   return reinterpret_cast<uint8_t*>(address);

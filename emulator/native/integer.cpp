@@ -1,4 +1,4 @@
-// Moves, selections, logic and integer arithmetic. Signed overflow wraps: see -fwrapv in library.py.
+// Moves, selections, logic and integer arithmetic. Signed overflow wraps: see -fwrapv in build.py.
 
 #include "decoder.h"
 
@@ -8,14 +8,16 @@ namespace {
 template <typename T>
 using Wider = std::conditional_t<
     std::is_signed_v<T>,
-    std::conditional_t<sizeof(T) == 2, int32_t, std::conditional_t<sizeof(T) == 4, int64_t, __int128>>,
+    std::conditional_t<sizeof(T) == 2, int32_t,
+                       std::conditional_t<sizeof(T) == 4, int64_t, __int128>>,
     std::conditional_t<sizeof(T) == 2, uint32_t,
                        std::conditional_t<sizeof(T) == 4, uint64_t, unsigned __int128>>>;
 
 Action pack(const Decoder& d, int bits) {
   const std::vector<Slot> parts = d.slots(1, 2);
   return [to = d.slot(0), low = parts[0], high = parts[1], bits](Warp& w) {
-    if (bits == 32) return w.set(to, [&](int l) { return w.get<uint16_t>(low, l) | w.get(high, l) << 16; });
+    if (bits == 32)
+      return w.set(to, [&](int l) { return w.get<uint16_t>(low, l) | w.get(high, l) << 16; });
     w.set(to, [&](int l) { return w.get(low, l) | uint64_t{w.get(high, l)} << 32; });
   };
 }
@@ -42,7 +44,8 @@ Action move(Decoder& d) {
 template <typename T>
 Action bitwise(const Decoder& d, bool is_predicate) {
   const T all = is_predicate ? 1 : ~T{};
-  if (d.is("selp")) return lanewise<T, T, uint32_t>(d, [](T a, T b, uint32_t c) { return c ? a : b; });
+  if (d.is("selp"))
+    return lanewise<T, T, uint32_t>(d, [](T a, T b, uint32_t c) { return c ? a : b; });
   if (d.is("and")) return lanewise<T, T>(d, [all](T a, T b) { return a & b & all; });
   if (d.is("or")) return lanewise<T, T>(d, [all](T a, T b) { return (a | b) & all; });
   if (d.is("xor")) return lanewise<T, T>(d, [all](T a, T b) { return (a ^ b) & all; });
@@ -74,12 +77,18 @@ Action compare(Decoder& d) {
   d.require(d.operand(0).terms.size() == 1);
   const int relation = d.take_one({"eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs"});
   switch (relation < 6 ? relation : relation - 4) {
-    case 0: return lanewise<T, T>(d, std::equal_to<T>());
-    case 1: return lanewise<T, T>(d, std::not_equal_to<T>());
-    case 2: return lanewise<T, T>(d, std::less<T>());
-    case 3: return lanewise<T, T>(d, std::less_equal<T>());
-    case 4: return lanewise<T, T>(d, std::greater<T>());
-    case 5: return lanewise<T, T>(d, std::greater_equal<T>());
+    case 0:
+      return lanewise<T, T>(d, std::equal_to<T>());
+    case 1:
+      return lanewise<T, T>(d, std::not_equal_to<T>());
+    case 2:
+      return lanewise<T, T>(d, std::less<T>());
+    case 3:
+      return lanewise<T, T>(d, std::less_equal<T>());
+    case 4:
+      return lanewise<T, T>(d, std::greater<T>());
+    case 5:
+      return lanewise<T, T>(d, std::greater_equal<T>());
   }
   return {};
 }
@@ -99,10 +108,14 @@ Action arithmetic(Decoder& d) {
   if (d.is("abs")) return lanewise<T>(d, [](T a) { return T(a > 0 ? a : -a); });
   // A GPU does not trap on a division by zero, and the host must not either.
   if (d.is("div")) {
-    return lanewise<T, T>(d, [](T a, T b) { return T(!b ? -1 : kSigned && b == T(-1) ? -a : a / b); });
+    return lanewise<T, T>(d, [](T a, T b) {
+      return T(!b ? -1 : kSigned && b == T(-1) ? -a : a / b);
+    });
   }
   if (d.is("rem")) {
-    return lanewise<T, T>(d, [](T a, T b) { return T(!b ? -1 : kSigned && b == T(-1) ? 0 : a % b); });
+    return lanewise<T, T>(d, [](T a, T b) {
+      return T(!b ? -1 : kSigned && b == T(-1) ? 0 : a % b);
+    });
   }
   if (d.is("shl")) return lanewise<T, U>(d, [](T a, U n) { return T(n < kBits ? a << n : 0); });
   if (d.is("shr")) {
@@ -183,8 +196,8 @@ Action decode_integer(Decoder& d) {
     return type.bits == 64 ? bitwise<uint64_t>(d, false) : bitwise<uint32_t>(d, type.kind == 'p');
   }
   if (d.has_float_type()) return {};
-  for (const char* name : {"add", "sub", "mul", "mad", "div", "rem", "min", "max", "neg", "abs", "shl",
-                           "shr", "setp", "popc", "clz", "brev", "bfind", "bfe", "bfi"}) {
+  for (const char* name : {"add", "sub", "mul", "mad", "div", "rem", "min", "max", "neg", "abs",
+                           "shl", "shr", "setp", "popc", "clz", "brev", "bfind", "bfe", "bfi"}) {
     if (!d.is(name)) continue;
     return with_integer(d, d.take_type(), [&]<typename T>(T) { return arithmetic<T>(d); });
   }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <type_traits>
+#include <utility>
 
 #include "global_memory.h"
 #include "shared_memory.h"
@@ -35,9 +36,10 @@ struct WarpState {
   Mask live = 0;
   Viewpoint view;
   Groups copies, bulk_reads, bulk_writes, wgmmas;
-  uint32_t awaited_round = 0;  // of the barrier that it has arrived at; 0 if none
-  bool at_wgmma = false;       // it has arrived, and the rest of its warpgroup may not have
+  bool at_barrier = false;
+  enum { kElsewhere, kArrived, kServed } at_wgmma = kElsewhere;
   bool wgmma_fenced = false;
+  bool times_out = false;  // its next wait on an mbarrier may return false
   int register_count = 0;  // for each thread, as setmaxnreg sees it
 };
 
@@ -110,7 +112,6 @@ struct Warp : WarpState {
 };
 
 struct NamedBarrier {
-  uint32_t round = 1;
   int arrived = 0, expected = 0;  // warps; 0 stands for all that have not exited
   int votes = 0, voters = 0;
   Clock clock;
@@ -121,9 +122,9 @@ struct Mbarrier {
   uint8_t agent;
   bool valid;
   int expected, pending;
-  int64_t bytes;          // expected, less those that have arrived
-  uint32_t phase;         // since its mbarrier.init
-  uint32_t time = 1;      // stamps the copies of this phase; it runs on over a new init
+  int64_t bytes;      // expected, less those that have arrived
+  uint32_t phase;     // since its mbarrier.init
+  uint32_t time = 1;  // stamps the copies of this phase; it runs on over a new init
   uint32_t last_copy = 0;
   Clock arriving, completed;
 
@@ -140,7 +141,6 @@ struct Block {
   SharedMemory shared;
   Span parameters;
   Counters counters{};
-  bool fence_after_cp_async = true;
 
   std::vector<Warp> warps{};
   std::array<NamedBarrier, 16> barriers{};
@@ -150,10 +150,9 @@ struct Block {
 
   // When nothing else can run, waits on mbarriers time out. This counts how often in a row.
   int timeouts = 0;
-  bool timing_out = false;
 
   void release_if_complete(NamedBarrier& barrier);
-  Mbarrier& mbarrier(const Warp& warp, int lane, uint64_t address);
+  Mbarrier& mbarrier(const Warp& warp, int lane, uint32_t address);
 };
 
 }  // namespace emulator

@@ -37,13 +37,20 @@ inline uint64_t reduce(Reduction reduction, Type type, uint64_t a, uint64_t b) {
   a = extend(a, type.bits, is_signed), b = extend(b, type.bits, is_signed);
   const bool a_is_less = is_signed ? int64_t(a) < int64_t(b) : a < b;
   switch (reduction) {
-    case Reduction::kMin: return a_is_less ? a : b;
-    case Reduction::kMax: return a_is_less ? b : a;
-    case Reduction::kAnd: return a & b;
-    case Reduction::kOr: return a | b;
-    case Reduction::kXor: return a ^ b;
-    case Reduction::kIncrement: return a_is_less ? a + 1 : 0;
-    default: return a + b;
+    case Reduction::kMin:
+      return a_is_less ? a : b;
+    case Reduction::kMax:
+      return a_is_less ? b : a;
+    case Reduction::kAnd:
+      return a & b;
+    case Reduction::kOr:
+      return a | b;
+    case Reduction::kXor:
+      return a ^ b;
+    case Reduction::kIncrement:
+      return a_is_less ? a + 1 : 0;
+    default:
+      return a + b;
   }
 }
 

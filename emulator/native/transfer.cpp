@@ -1,6 +1,7 @@
 // Loads, stores, atomics, cp.async, ldmatrix and stmatrix.
 
 #include "decoder.h"
+#include "fragment.h"
 #include "reduction.h"
 
 namespace emulator {
@@ -190,20 +191,10 @@ Action copy_async(Decoder& d) {
         piece = std::bit_floor(present - done);
         std::memcpy(data + done, w.block->global.access(read, source + done, piece), piece);
       }
-      w.block->shared.write(w.access(Use::kWrite, l, kCopies, time), places.addresses[l], size, data);
+      w.block->shared.write(w.access(Use::kWrite, l, kCopies, time), places.addresses[l], size,
+                            data);
     });
   };
-}
-
-// An 8 x 8 matrix of 16-bit elements in a register is row-major: lane l holds elements 2l, 2l + 1.
-Lanes transposed(const Lanes& matrix) {
-  using Elements = uint16_t[8][8];
-  Elements in, out;
-  std::memcpy(in, &matrix, sizeof in);
-  for (int row = 0; row < 8; ++row) {
-    for (int column = 0; column < 8; ++column) out[row][column] = in[column][row];
-  }
-  return std::bit_cast<Lanes>(out);
 }
 
 // Lane 8m + r gives the address of row r of matrix m.

@@ -1,0 +1,137 @@
+"""An emulated GPU: it checks launches as the driver would, runs them, and keeps their counts."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from emulator import library, targets
+from emulator.errors import BY_CHECK, EmulationError, LaunchError
+from emulator.program import Program
+
+Shape = tuple[int, int, int]
+Span = tuple[int, int]  # an address and a size
+
+# A program has one buffer for its parameters.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    grid: Shape
+    block: Shape
+    instructions: int  # each counted once for a warp
+    tensor_flops: int
+    bytes_requested: int  # from global memory, summed over threads
+    bytes_touched: int  # in distinct 32-byte sectors read, plus distinct sectors written
+    bank_conflicts: int  # passes through shared memory beyond the fewest possible
+    program: Program = field(repr=False, compare=False)
+
+
+@dataclass
+class Device:
+    target: targets.Target
+    seed: int
+    instruction_limit: int
+    launches: list[Launch] = field(default_factory=list)
+
+    def launch(
+        self,
+        program: Program,
+        grid: Shape,
+        block: Shape,
+        shared_bytes: int,
+        arguments: Sequence[bytes],
+        allocations: Iterable[Span],
+    ) -> Launch:
+        """Runs `program` to its end. It may address `allocations` and its module's variables."""
+        shared_bytes += program.static_shared_bytes
+        if problem := self._refusal(program, grid, block, shared_bytes, arguments):
+            raise LaunchError(f"{program.name}: {problem}")
+        spans = _merged([*allocations, *((b.address, b.size) for b in program.globals.values())])
+        launch = library.Launch(
+            grid,
+            block,
+            shared_bytes,
+            program.local_bytes,
+            _allotted(program.registers),
+            len(spans),
+            (library.Span * len(spans))(*spans),
+            (program.parameters.address, program.parameters.size),
+            hash((self.seed, len(self.launches))),
+            self.instruction_limit,
+        )
+        report = library.Report()
+        with _ONE_AT_A_TIME:
+            for offset, argument in zip(program.parameter_offsets.values(), arguments, strict=True):
+                program.parameters.write(offset, argument)
+            passed = library.load().launch_kernel(program.handle, launch, ctypes.byref(report))
+        if not passed:
+            raise _error(program, report)
+        instructions, flops, requested, touched, conflicts = report.counters
+        self.launches.append(
+            Launch(
+                program.name, grid, block, instructions, flops, requested, touched, conflicts, program
+            )
+        )
+        return self.launches[-1]
+
+    def _refusal(
+        self, program: Program, grid: Shape, block: Shape, shared: int, arguments: Sequence[bytes]
+    ) -> str | None:
+        entry, threads, arch = program.entry, math.prod(block), self.target.arch
+        if not self.target.runs(entry.module.target):
+            return f"its PTX has .target {entry.module.target}, which does not run on {arch}"
+        for name, shape, most in ("grid", grid, targets.MAX_GRID), ("block", block, targets.MAX_BLOCK):
+            if not all(1 <= size <= limit for size, limit in zip(shape, most, strict=True)):
+                return f"the {name} is {shape}, and each size must be from 1 up to {most}"
+        most_threads = min(targets.MAX_THREADS, math.prod(entry.directives.get("maxntid", block)))
+        if threads > most_threads:
+            return f"the block has {threads} threads, and the limit is {most_threads}"
+        if (required := (*entry.directives.get("reqntid", block), 1, 1)[:3]) != block:
+            return f"the block is {block}, and the kernel requires {required}"
+        if math.prod(entry.directives.get("reqnctapercluster", ())) > 1:
+            return "clusters of blocks are not emulated"
+        # Each quarter of a multiprocessor holds its own warps' registers.
+        registers = -(-threads // 128) * 128 * _allotted(program.registers)
+        if registers > targets.REGISTER_FILE:
+            return (
+                f"{threads} threads of {program.registers} registers take {registers}, "
+                f"and a block can have {targets.REGISTER_FILE}"
+            )
+        if shared > self.target.shared_memory:
+            return (
+                f"it needs {shared} bytes of shared memory, "
+                f"and a block on {arch} can have {self.target.shared_memory}"
+            )
+        sizes, wanted = [len(a) for a in arguments], [p.size for p in entry.parameters]
+        if sizes != wanted:
+            return f"its parameters have {wanted} bytes, and the arguments have {sizes}"
+        return None
+
+
+def _allotted(registers: int) -> int:
+    return -(-registers // 8) * 8
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    """Sorted, with those that overlap made one. Those that only touch stay apart."""
+    merged: list[Span] = []
+    for start, size in sorted(span for span in spans if span[1]):
+        if merged and start < sum(merged[-1]):
+            first, length = merged.pop()
+            start, size = first, max(length, start + size - first)
+        merged.append((start, size))
+    return merged
+
+
+def _error(program: Program, report: library.Report) -> EmulationError:
+    message = report.message.decode(errors="replace")
+    if report.line:
+        message = f"{report.place.decode()}: {message}\n  at {program.quote(report.line)}"
+    error: EmulationError = BY_CHECK[report.check](f"{program.name}: {message}")
+    return error

@@ -1,0 +1,57 @@
+"""The executor's C interface. Each structure mirrors the one of the same name in native/."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from emulator import build
+
+# value, offset, slot, operand, bits, is_negated, is_address
+ENCODED_TERM = struct.Struct("QqIbB??")
+
+
+class Span(ctypes.Structure):
+    _fields_ = (("start", c_uint64), ("size", c_uint64))
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_bytes", c_uint32),
+        ("local_bytes", c_uint32),
+        ("registers", c_uint32),
+        ("allocation_count", c_uint32),
+        ("allocations", POINTER(Span)),
+        ("parameters", Span),
+        ("seed", c_uint64),
+        ("instruction_limit", c_uint64),
+    )
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        ("counters", c_uint64 * 5),
+        ("check", c_int),
+        ("line", c_uint32),
+        ("place", c_char * 128),
+        ("message", c_char * 8192),
+    )
+
+
+@cache
+def load() -> ctypes.CDLL:
+    objects = build.compile_directory(Path(__file__).parent / "native")
+    library = ctypes.CDLL(str(build.shared_library("executor.so", objects)))
+    for function, result, *arguments in (
+        (library.create_kernel, c_void_p, c_uint32),
+        (library.destroy_kernel, None, c_void_p),
+        (library.append_instruction, c_bool, c_void_p, c_char_p, c_char_p, c_int, c_uint32),
+        (library.launch_kernel, c_bool, c_void_p, POINTER(Launch), POINTER(Report)),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,62 @@
+"""`emulator.gpu`: puts an emulated GPU where Triton, packattn and linked CUDA code look for one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import triton
+
+from emulator import runtime
+from emulator.device import Device
+from emulator.errors import EmulationError
+from emulator.targets import TARGETS, Target
+from emulator.triton_driver import TritonDriver
+from packattn.backends import gpu as packattn_gpu
+
+
+@contextmanager
+def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator[Device]:
+    """Within the block, GPU kernels on CPU tensors are compiled for `arch` and emulated.
+
+    `seed` chooses the order of blocks and warps. A block that runs more than `instruction_limit`
+    warp instructions counts as hung.
+    """
+    if arch not in TARGETS:
+        raise ValueError(f"arch must be one of {', '.join(TARGETS)}, not {arch!r}")
+    if triton.knobs.runtime.interpret:
+        raise EmulationError("with TRITON_INTERPRET set, Triton compiles no PTX to emulate")
+    device = Device(TARGETS[arch], seed, instruction_limit)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", TritonDriver(device)),
+        mock.patch.object(packattn_gpu, "driver", _Driver(device.target)),
+        runtime.attached(device),
+        _fresh_memory_holds_nan(),
+    ):
+        yield device
+
+
+class _Driver(packattn_gpu.Driver):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._known[torch.device("cpu")] = packattn_gpu.Gpu(
+            f"emulated {target.model}", target.arch, target.multiprocessors, target.shared_memory
+        )
+
+    def stream(self, device: torch.device) -> int:
+        return 0
+
+
+@contextmanager
+def _fresh_memory_holds_nan() -> Iterator[None]:
+    """In its deterministic mode, torch fills `empty` tensors with NaN or the largest integer."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public setter also imports and reconfigures Inductor.
+    torch._C._set_deterministic_algorithms(True, warn_only=only_warned or not was_on)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=only_warned)

@@ -1,0 +1,64 @@
+"""cuTensorMapEncodeTiled, with the rules that the driver's documentation gives for it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from emulator.errors import LaunchError, UnsupportedError
+
+# `TensorMap` in native/bulk_copy.cpp.
+_LAYOUT = struct.Struct("8sQ5Q5Q5HBB?cB")
+# The kind and bits of each CUtensorMapDataType, as `Type` in native/decoder.h has them.
+_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "h16", "f32", "f64", "B16", "f32")
+_SWIZZLE_SPANS = (16, 32, 64, 128)
+
+
+def encode(
+    data_type: int,
+    address: int,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    *,
+    swizzle: int = 0,
+    fill: int = 0,
+    element_strides: Sequence[int] = (),
+    interleave: int = 0,
+) -> bytes:
+    """Axes go from the innermost out. `strides` are in bytes and leave out the innermost."""
+    if not 0 <= data_type < len(_TYPES) or not 0 <= swizzle < len(_SWIZZLE_SPANS):
+        raise UnsupportedError(f"tensor map: data type {data_type} with swizzle {swizzle}")
+    kind, bits = _TYPES[data_type][0], int(_TYPES[data_type][1:])
+    rank, span = len(sizes), _SWIZZLE_SPANS[swizzle]
+    _require(1 <= rank <= 5, f"the rank is {rank}, and must be from 1 to 5")
+    _require(address % 16 == 0 < address, f"the address {address:#x} must be a multiple of 16")
+    _require(all(0 < n <= 2**32 for n in sizes), f"the sizes {sizes} must be from 1 to 2^32")
+    _require(
+        all(0 <= n < 2**40 and n % 16 == 0 for n in strides),
+        f"the strides {strides} must be multiples of 16 bytes below 2^40",
+    )
+    _require(all(0 < n <= 256 for n in box), f"the box {box} must have sizes from 1 to 256")
+    _require(
+        all(0 < n <= 8 for n in element_strides),
+        f"the element strides {element_strides} must be from 1 to 8",
+    )
+    row = box[0] * bits // 8
+    _require(row % 16 == 0, f"a row of the box has {row} bytes, and must have a multiple of 16")
+    _require(not swizzle or row <= span, f"a row of the box has {row} bytes, over the swizzle's {span}")
+    _require(not fill or kind in "hBf", "only a floating-point tensor can be filled with NaN")
+    if interleave or any(n != 1 for n in element_strides) or (swizzle and row < span):
+        raise UnsupportedError(
+            "tensor map: interleaving, element strides and rows shorter than the swizzle's span"
+        )
+
+    def five(values: Sequence[int]) -> list[int]:
+        return [*values, 0, 0, 0, 0][:5]
+
+    fields = *five(sizes), *five([bits // 8, *strides]), *five(box), rank, span, fill
+    return _LAYOUT.pack(b"ensormap", address, *fields, kind.encode(), bits).ljust(128, b"\0")
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise LaunchError(f"tensor map: {rule}")

@@ -1,0 +1,132 @@
+"""A driver for Triton. Triton compiles as it would for the real GPU, and launches land here."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.runtime.cache import get_cache_manager
+
+from emulator import binaries, ptx, targets, tensor_map
+from emulator.device import Device, Span
+from emulator.errors import LaunchError, UnsupportedError
+from emulator.program import Program
+
+_SCALARS = {"fp32": "f", "f32": "f", "fp64": "d", "fp16": "e"}
+
+
+class TritonDriver:
+    """Serves as `triton.runtime.driver.active`, and as its `utils`."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.utils, self.launcher_cls = device, self, _Launcher
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.device.target.capability, 32)
+
+    def get_current_device(self) -> int:
+        """Triton keeps compiled kernels by device, so each target needs an index of its own."""
+        return 1000 + self.device.target.capability
+
+    def get_current_stream(self, device: int | None = None) -> Device:
+        """Triton hands this to the launcher, which outlives any one emulated device."""
+        return self.device
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {
+            "max_shared_mem": self.device.target.shared_memory,
+            "multiprocessor_count": self.device.target.multiprocessors,
+            "max_num_regs": targets.REGISTER_FILE,
+            "warpSize": 32,
+        }
+
+    def load_binary(self, *unused: object) -> tuple[None, None, int, int, int]:
+        """With no module handle, Triton has nothing to unload once this driver is gone."""
+        return None, None, 0, 0, targets.MAX_THREADS
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self._types, self._metadata = tuple(source.signature.values()), metadata
+
+    def __call__(self, x: int, y: int, z: int, device: Device, *rest: Any) -> None:
+        metadata = self._metadata
+        if x * y * z == 0:  # as Triton's own launcher does
+            return
+        if metadata.num_ctas > 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
+            raise UnsupportedError(f"{metadata.name}: clusters and scratch memory are not emulated")
+        program = _program(metadata.hash, metadata.name)
+        descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
+        # The function, two sets of metadata and two hooks come before the kernel's arguments.
+        values = [*_flattened(self._types, rest[5:], descriptors), 0, 0]  # and no scratch memory
+        sizes = [parameter.size for parameter in program.entry.parameters]
+        if len(values) != len(sizes):
+            raise LaunchError(f"{program.name} takes {len(sizes)} arguments, not {len(values)}")
+        device.launch(
+            program,
+            (x, y, z),
+            (32 * metadata.num_warps, 1, 1),
+            metadata.shared,
+            list(map(_packed, values, sizes)),
+            _allocations(rest[5:]),
+        )
+
+
+@cache
+def _program(key: str, name: str) -> Program:
+    files = get_cache_manager(key).get_group(f"{name[:150]}.json")
+    text, cubin = (Path(files[f"{name[:150]}.{suffix}"]) for suffix in ("ptx", "cubin"))
+    entry = ptx.Module(text.read_text()).entries[name]
+    return Program(entry, binaries.register_counts(cubin)[name, ""])
+
+
+def _flattened(types: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[int | bytes]:
+    if isinstance(types, tuple):
+        for each_type, each_value in zip(types, value, strict=True):
+            yield from _flattened(each_type, each_value, descriptors)
+    elif types.startswith("tensordesc"):
+        yield from (_tensor_map(value, next(descriptors, None)), *value.shape, *value.strides)
+    elif types.startswith("*"):
+        yield value.data_ptr() if hasattr(value, "data_ptr") else value or 0
+    elif types in _SCALARS:
+        yield struct.pack(_SCALARS[types], value)
+    elif types != "constexpr":
+        yield int(value)
+
+
+def _tensor_map(descriptor: Any, facts: dict[str, Any] | None) -> bytes:
+    if facts is None:
+        raise UnsupportedError("tensor descriptors are emulated only where they become TMA")
+    return tensor_map.encode(
+        TMA_DTYPE_DEVICE_TO_HOST[facts["elem_type"]],
+        descriptor.base.data_ptr(),
+        descriptor.shape[::-1],
+        [stride * facts["elem_size"] for stride in descriptor.strides[-2::-1]],
+        facts["block_size"][::-1],
+        swizzle=facts["swizzle"],
+        fill=descriptor.padding == "nan",
+    )
+
+
+def _packed(value: int | bytes, size: int) -> bytes:
+    return value if isinstance(value, bytes) else value.to_bytes(size, "little", signed=value < 0)
+
+
+def _allocations(value: Any) -> Iterator[Span]:
+    """A kernel may address the storage of the tensors that it was given, and no other."""
+    if isinstance(value, torch.Tensor):
+        yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+    elif isinstance(value, tuple):
+        for each in value:
+            yield from _allocations(each)
+    elif hasattr(value, "base"):
+        yield from _allocations(value.base)

@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
+import triton
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
 
 import packattn
 from packattn.backends import BACKENDS, gpu
-from packattn.backends.triton import launch
+from packattn.backends.cuda import extension
 from packattn.bench import results, timer
 
 CALLS = 200  # in each sample
@@ -50,22 +52,43 @@ class _Driver(gpu.Driver):
         return 0
 
 
-@contextmanager
-def _launches_left_out() -> Iterator[None]:
-    def nothing(*arguments: object) -> None:
-        pass
+def _nothing(*arguments: object) -> None:
+    pass
 
-    with (
-        mock.patch.object(gpu, "driver", _Driver()),
-        mock.patch.object(BACKENDS["triton"], "_why_not_startable", nothing),
-        mock.patch.object(launch, "_launch", nothing),
-    ):
-        yield
+
+class _TritonDriver:
+    """Compiles for real, and then neither loads nor launches."""
+
+    utils = SimpleNamespace(
+        load_binary=lambda *_: (1, 1, 0, 0, 1024),
+        unload_module=_nothing,
+        get_device_properties=lambda _: {"max_shared_mem": _Driver.A100.shared_memory},
+    )
+
+    def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
+        return _nothing
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", 80, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def _leave_out_launches() -> None:
+    """For the rest of the process, since Triton keeps each kernel's launcher."""
+    gpu.driver = _Driver()
+    triton.runtime.driver.set_active(_TritonDriver())
+    if extension.why_missing() is None:
+        extension.load().Call.forward = _nothing
 
 
 def measure(seconds: float) -> dict[str, float]:
     """Seconds a call. The offsets are a `Layout`, built once for the batch, as the docs advise."""
-    q, k, v = (torch.zeros(64, n, 128, dtype=torch.bfloat16).requires_grad_() for n in (8, 2, 2))
+    q, k, v = (torch.zeros(64, n, 128, dtype=torch.bfloat16).requires_grad_() for n in (4, 1, 1))
     layout = packattn.Layout.from_lengths([20, 44])
     offsets = layout.cu_seqlens
 
@@ -76,14 +99,14 @@ def measure(seconds: float) -> dict[str, float]:
 
         return run
 
-    tasks = {
-        "minimal": repeated(lambda: Minimal.apply(q, k, v, offsets)),
-        "triton": repeated(lambda: packattn.attention(q, k, v, layout, backend="triton")),
-    }
-    with _launches_left_out():
-        timings = timer.measure(
-            tasks, q.device, seconds=seconds, cold=False, clock=time.thread_time
-        )
+    _leave_out_launches()
+    tasks = {"minimal": repeated(partial(Minimal.apply, q, k, v, offsets))}
+    for name in "triton", "cuda":
+        if reason := BACKENDS[name].why_unusable(q.device):
+            print(f"{name} is left out: {reason}")
+        else:
+            tasks[name] = repeated(partial(packattn.attention, q, k, v, layout, backend=name))
+    timings = timer.measure(tasks, q.device, seconds=seconds, cold=False, clock=time.thread_time)
     return {name: timing.median / CALLS for name, timing in timings.items()}
 
 

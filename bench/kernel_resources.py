@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 
 import packattn
 from packattn.backends import gpu
-from packattn.backends.triton import launch
+from packattn.backends.triton.kernel import Kernel as Launcher
 from packattn.backends.triton.tiles import Tiles
 
 # The most shared memory that a block can have, in bytes.
@@ -99,10 +99,10 @@ def compile_kernels(
 def _compile_only(arch: str) -> Iterator[list[Kernel]]:
     kernels: list[Kernel] = []
 
-    def record(kernel: Any, programs: int, tiles: Tiles, *arguments: Any) -> None:
-        compiled = kernel.warmup(*arguments, grid=(programs,), **launch.compile_options(tiles))
-        name = compiled.name.removeprefix("attention_") + " short" * arguments[-1].short
-        kernels.append(Kernel(name, tiles, compiled))
+    def record(self: Launcher, programs: int, form: object, arguments: tuple[Any, ...]) -> None:
+        compiled = self.function.warmup(*arguments, self.shape, grid=(programs,), **self.options)
+        name = compiled.name.removeprefix("attention_") + " short" * self.shape.short
+        kernels.append(Kernel(name, self.tiles, compiled))
 
     nvidia = arch.startswith("sm_")
     target = GPUTarget("cuda", int(arch[3:]), 32) if nvidia else GPUTarget("hip", arch, 64)
@@ -112,7 +112,7 @@ def _compile_only(arch: str) -> Iterator[list[Kernel]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(gpu.driver, "describe", return_value=facts),
-        mock.patch.object(launch, "_launch", record),
+        mock.patch.object(Launcher, "launch", record),
     ):
         yield kernels
 

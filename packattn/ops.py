@@ -33,7 +33,7 @@ def attend(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     if _is_watched(call.q):
         results = torch.ops.packattn.flash_attn_forward(*call, backend)
     else:
-        results = _Attention.apply(*call, backend)  # type: ignore[no-untyped-call]
+        results = _Attention.apply(*call[:3], call.sinks, call, backend)  # type: ignore[no-untyped-call]
     return results
 
 
@@ -75,9 +75,8 @@ def _own_offsets(
     return offsets.to(device, torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call._make(arguments[:-1])
-    backend = backends.choose(arguments[-1], call)
+def _forward(call: Call, name: str) -> tuple[Tensor, Tensor]:
+    backend = backends.choose(name, call)
     if call.q.numel() and call.k.numel():
         return backend.forward(call)
     out, lse = empty_results(call.q, call.v)
@@ -127,13 +126,20 @@ def _refuse_second_derivative(ctx: Any, *gradients: object) -> None:
 
 
 class _Attention(torch.autograd.Function):
+    """Autograd's time grows with the arguments, so only those with a gradient stand alone."""
+
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call, backend: str
+    ) -> tuple[Tensor, Tensor]:
+        output = _forward(call, backend)
+        _save(ctx, (*call, backend), output)
         return output
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Any, ...]:
+        gradients = _differentiate(ctx, *d_results)
+        return *gradients[:3], gradients[_SINKS], None, None
 
 
 def _register(name: str, schema: str, real: Any, fake: Any) -> None:
@@ -153,7 +159,7 @@ _register(
 _register(
     "flash_attn_forward",
     f"({_CALL}, str backend) -> (Tensor, Tensor)",
-    _forward,
+    lambda *arguments: _forward(Call._make(arguments[:-1]), arguments[-1]),
     lambda q, k, v, *_: empty_results(q, v),
 )
 _register(

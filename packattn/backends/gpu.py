@@ -20,6 +20,9 @@ class Gpu(NamedTuple):
         return int(self.arch[3:]) if self.arch.startswith("sm_") else None
 
 
+_STAY = nullcontext()
+
+
 class Driver:
     """Answers from torch's CUDA or ROCm runtime."""
 
@@ -39,7 +42,7 @@ class Driver:
     def select(self, device: torch.device) -> AbstractContextManager[object]:
         """Make `device` current, so that a launch goes where its tensors are."""
         if device.type != "cuda" or device.index == torch.cuda.current_device():
-            return nullcontext()
+            return _STAY
         return torch.cuda.device(device)
 
     def is_capturing(self, device: torch.device) -> bool:

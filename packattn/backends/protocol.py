@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, Protocol
 
 import torch
@@ -76,11 +77,13 @@ class Backend(Protocol):
 
 
 def token_count(x: Tensor) -> int:
-    return x.shape[0] if x.ndim == 3 else x.shape[0] * x.shape[1]
+    shape = x.shape
+    return shape[0] if len(shape) == 3 else shape[0] * shape[1]
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output, and the natural-log LSE as `[heads, tokens]` (float64 only for float64 input)."""
+    *leading, heads, _ = q.shape
     lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    return out, q.new_empty((q.shape[-2], token_count(q)), dtype=lse_dtype)
+    out = q.new_empty(*leading, heads, v.shape[-1])
+    return out, q.new_empty(heads, math.prod(leading), dtype=lse_dtype)

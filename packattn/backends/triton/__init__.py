@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packattn.backends import gpu
-from packattn.backends.protocol import Call, Gradients, token_count
+from packattn.backends.protocol import Call, Gradients
 from packattn.backends.triton.tiles import MAX_HEAD_SIZE
 
 _OLDEST_TRITON = (3, 6)
@@ -28,15 +28,16 @@ def why_unusable(device: torch.device) -> str | None:
 
 def why_refused(call: Call) -> str | None:
     q, k, v = call[:3]
-    if q.dtype == torch.float64:
+    dtype, dim = q.dtype, q.shape[-1]
+    if dtype == torch.float64:
         return "it takes bfloat16, float16 and float32, and q is float64"
-    if q.dtype == torch.bfloat16 and is_interpreted():
+    if dtype == torch.bfloat16 and is_interpreted():
         return "q is bfloat16, which Triton's interpreter multiplies wrongly"
-    if (head_size := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_SIZE:
+    if (head_size := max(dim, v.shape[-1])) > MAX_HEAD_SIZE:
         return f"it takes head sizes up to {MAX_HEAD_SIZE}, and this one is {head_size}"
-    heads, kv_heads, slots = q.shape[-2], k.shape[-2], call.q_offsets.shape[0]
-    rows = token_count(q) * (heads // kv_heads) + token_count(k)
-    if max(rows + 1024, (rows // 16 + slots) * kv_heads) >= 2**31:
+    kv_heads = k.shape[-2]
+    rows = (q.numel() + k.numel()) // dim
+    if max(rows // kv_heads + 1024, rows // 16 + call.q_offsets.numel() * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"
     return None
 

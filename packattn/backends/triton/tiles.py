@@ -1,8 +1,8 @@
 """Which tiles a kernel gets. Nothing is autotuned, and nothing depends on the pack.
 
-A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
-and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
-compiler's figures behind each row.
+A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes,
+the grouping and the document's own length, and on nothing else. `bench/kernel_resources.py`
+prints the compiler's figures behind each row.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU
     256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
 _HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 64, 64, 4, 2)),
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
     128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 2), Tiles(64, 32, 64, 4, 2)),
     256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
@@ -68,9 +68,12 @@ _FLOAT32 = {  # no tensor cores, on any GPU
 _BY_ARCH = {"sm_90": _HOPPER, "sm_100": _HOPPER}
 
 
-def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
+def plan_for(arch: str, element_size: int, head_size: int, group: int) -> Plan:
     if element_size == 4:
         table = _FLOAT32
     else:
         table = _BY_ARCH.get(arch, _MMA) if arch.startswith("sm_") else _ROCM
-    return table[min(width for width in table if width >= head_size)]
+    plan = table[min(width for width in table if width >= head_size)]
+    if plan is _MMA[128] and group == 1:  # here it is the third stage that spills, not the second
+        return plan._replace(backward=plan.backward._replace(stages=2))
+    return plan

@@ -176,6 +176,7 @@ def _report(corpus: Corpus, packs: Packs, overlong: Overlong) -> dict[str, Any]:
         "version": REPORT_VERSION,
         "capacity": packs.capacity,
         "documents": len(corpus.lengths),
+        "empty_documents": int((corpus.lengths == 0).sum()),
         "tokens": packs.tokens + packs.lost_tokens,
         "median_length": int(np.median(corpus.lengths)),
         "max_length": int(corpus.lengths.max()),
@@ -213,6 +214,8 @@ def _describe(report: dict[str, Any]) -> str:
         "Lost": "{lost_documents:,} documents, {lost_tokens:,} tokens",
     }
     lines = {name: line.format(**report) for name, line in lines.items()}
+    if report["empty_documents"]:
+        lines["Empty"] = f"{report['empty_documents']:,} documents, which --out does not write"
     if report.get("documents_with_no_target") or report.get("documents_truncated_to_no_target"):
         lines["No target"] = (
             f"{report['documents_with_no_target']:,} documents as given, and "

@@ -74,7 +74,7 @@ class Corpus:
                 self.unused.update(row.values.keys() - used - {""})
             if kind == "length":
                 for row in batch:
-                    count = _whole(row, "count") if "count" in first.values else 1
+                    count = _whole(row, "count") if "count" in row.values else 1
                     self._lengths.extend(array("i", [_whole(row, column)]) * count)
             elif kind == "ids":
                 for row in batch:

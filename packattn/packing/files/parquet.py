@@ -58,15 +58,18 @@ def _tables(corpus: Corpus, packs: Packs, groups: list[range], schema: Any) -> I
     tokens = corpus.tokens()
     origins = np.cumsum(corpus.lengths, dtype=np.int64) - corpus.lengths
     for group in groups:
-        spans = [packs.spans(index) for index in group]
-        documents, starts, stops = np.array([span for pack in spans for span in pack]).T
+        # TRL miscounts positions after a document of length 0, so those are left out.
+        kept = ([span for span in packs.spans(index) if span[1] < span[2]] for index in group)
+        spans = [pack for pack in kept if pack]
+        flat = np.array([span for pack in spans for span in pack], dtype=np.int64)
+        documents, starts, stops = flat.reshape(-1, 3).T
         lengths = stops - starts
         firsts = np.concatenate([[0], np.cumsum(lengths)])  # of each span, in this table
         source = np.arange(firsts[-1]) + np.repeat(
             origins[documents] + starts - firsts[:-1], lengths
         )
         ids, labels = tokens[source].T.copy()
-        labels[firsts[:-1][lengths > 0]] = IGNORE
+        labels[firsts[:-1]] = IGNORE
         by_span = np.cumsum([0, *map(len, spans)])
         columns = [(firsts[by_span], ids), (firsts[by_span], labels)]
         columns += [(by_span, lengths), (by_span, documents)]

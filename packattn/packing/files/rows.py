@@ -189,7 +189,7 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Row]:
                     f"first line must name every column, and a field with {delimiter!r} in it "
                     "needs quotes"
                 )
-            yield Row(where, dict(zip(names, cells, strict=False)))
+            yield Row(where, dict(itertools.zip_longest(names, cells[: len(names)])))
 
 
 def _names(raw: Iterable[str], where: str) -> list[str]:

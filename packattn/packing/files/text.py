@@ -15,7 +15,8 @@ def tokenise(rows: list[Row], column: str, tokenizer: Any) -> list[dict[str, Any
         whole = _encode(rows, [row.values[column] for row in rows], tokenizer, finished=True)
         return [{"input_ids": ids} for ids in whole]
     for row in rows:
-        if type(row.values.get("completion")) is not type(row.values["prompt"]):
+        form = str if isinstance(row.values["prompt"], str) else list
+        if not all(isinstance(row.values.get(key), form) for key in ("prompt", "completion")):
             raise ValueError(f"{row.where}: a prompt needs a completion of the same form")
     prompts = [row.values["prompt"] for row in rows]
     joined = [row.values["prompt"] + row.values["completion"] for row in rows]

@@ -1,0 +1,32 @@
+"""Runs a function in real processes that are joined by gloo."""
+
+import datetime
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+
+def run_on_ranks(function, *arguments, world_size=2):
+    """What `function(rank, *arguments)` returns on each rank. It must be defined in a module."""
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(_main, (world_size, Path(folder), function, arguments), nprocs=world_size)
+        return [
+            torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)
+        ]
+
+
+def _main(rank, world_size, folder, function, arguments):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "rendezvous").as_uri(),
+        rank=rank,
+        world_size=world_size,
+        timeout=datetime.timedelta(seconds=180),  # a hang is a failure
+    )
+    torch.save(function(rank, *arguments), folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()

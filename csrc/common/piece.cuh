@@ -32,6 +32,11 @@ struct PerRow {
 
   PACKATTN_DEVICE float& of(int element) { return half[Piece::half(element)]; }
   PACKATTN_DEVICE float of(int element) const { return half[Piece::half(element)]; }
+
+  PACKATTN_DEVICE PerRow operator+(PerRow x) const {
+    return {half[0] + x.half[0], half[1] + x.half[1]};
+  }
+  PACKATTN_DEVICE PerRow operator*(float x) const { return {half[0] * x, half[1] * x}; }
 };
 
 template <int kCount>

@@ -14,7 +14,8 @@ PACKATTN_DEVICE PerRow load_per_row(const float* source, const SlotRows<kDim>& r
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + Piece::row(half);
-    x.half[half] = ptx::load_global_4(source + rows.lse_index(row), row < rows.document().end, absent);
+    x.half[half] =
+        ptx::load_global_4(source + rows.lse_index(row), row < rows.document().end, absent);
   }
   return x;
 }
@@ -23,7 +24,8 @@ template <int kDim>
 PACKATTN_DEVICE void store_per_row(float* target, const SlotRows<kDim>& rows, int first_row,
                                    PerRow x) {
   const int half = ptx::lane() % 4, row = first_row + Piece::row(half);
-  ptx::store_global_4(target + rows.lse_index(row), half ? x.half[1] : x.half[0], half < 2 && row < rows.document().end);
+  ptx::store_global_4(target + rows.lse_index(row), half ? x.half[1] : x.half[0],
+                      half < 2 && row < rows.document().end);
 }
 
 // Infinite past the document, which makes the weights of those rows 0.
@@ -33,16 +35,13 @@ PACKATTN_DEVICE PerRow load_lse(const Backward& problem, const SlotRows<kDim>& r
   return load_per_row(problem.lse, rows, first_row, INFINITY);
 }
 
-PACKATTN_DEVICE PerRow to_base_2(PerRow lse) {
-  return {lse.half[0] * kLog2E, lse.half[1] * kLog2E};
-}
+PACKATTN_DEVICE PerRow to_base_2(PerRow lse) { return lse * kLog2E; }
 
 template <int kDim>
 PACKATTN_DEVICE PerRow subtract_d_lse(PerRow delta, const Backward& problem,
                                       const SlotRows<kDim>& rows, int first_row) {
   if (!problem.d_lse) return delta;
-  const PerRow d_lse = load_per_row(problem.d_lse, rows, first_row, 0);
-  return {delta.half[0] - d_lse.half[0], delta.half[1] - d_lse.half[1]};
+  return delta + load_per_row(problem.d_lse, rows, first_row, 0) * -1.0f;
 }
 
 }  // namespace packattn

@@ -93,7 +93,8 @@ PACKATTN_DEVICE Work find_work(const Problem& problem, Numbering numbering, int 
   Slot slot = read_slot(problem, index);
   const int tile = tile_number - numbering(slot.offset, index);
   if (tile < 0) slot = {};  // The first offset is not 0.
-  return {{ptx::uniform(slot.offset), ptx::uniform(slot.length), ptx::uniform(slot.capacity)}, ptx::uniform(max(tile, 0))};
+  return {{ptx::uniform(slot.offset), ptx::uniform(slot.length), ptx::uniform(slot.capacity)},
+          ptx::uniform(max(tile, 0))};
 }
 
 }  // namespace packattn

@@ -56,7 +56,8 @@ template <int kDim>
 PACKATTN_DEVICE void start_record(RowPieceRecord<kDim>& record, const Statistics& statistics) {
   const int member = ptx::lane() % 4;
   const PerRow pair = member < 2 ? statistics.lse_log2 : statistics.delta;
-  reinterpret_cast<float*>(record.statistics)[ptx::lane()] = member % 2 ? pair.half[1] : pair.half[0];
+  reinterpret_cast<float*>(record.statistics)[ptx::lane()] =
+      member % 2 ? pair.half[1] : pair.half[0];
   uint4* const sums = reinterpret_cast<uint4*>(record.d_q) + ptx::lane();
 #pragma unroll
   for (int i = 0; i < kDim / 8; ++i) ptx::store_global_16(sums + 32 * i, uint4{});

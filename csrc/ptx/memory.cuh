@@ -43,26 +43,34 @@ PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
                "r"(x.z), "r"(x.w));
 }
 
-// The four below take a predicate. Given a branch that lanes disagree on, ptxas may lose sight of the
-// warp being whole, and then guards every later shuffle and gives up its uniform registers.
+// The four below take a predicate. Given a branch that lanes disagree on, ptxas may lose sight of
+// the warp being whole, and then guards every later shuffle and gives up its uniform registers.
 PACKATTN_DEVICE float load_global_4(const float* address, bool present, float absent) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }" : "+f"(absent) : "l"(address), "r"(int{present}));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
+               : "+f"(absent)
+               : "l"(address), "r"(int{present}));
   return absent;
 }
 
 PACKATTN_DEVICE uint4 load_global_16(const void* address, bool present) {
   uint4 x{};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "l"(address), "r"(int{present}));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+      : "l"(address), "r"(int{present}));
   return x;
 }
 
 PACKATTN_DEVICE void store_global_4(float* address, float x, bool present) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address), "f"(x), "r"(int{present}));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address),
+               "f"(x), "r"(int{present}));
 }
 
 PACKATTN_DEVICE void store_global_16(void* address, uint4 x, bool present = true) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), "r"(x.x), "r"(x.y),
-               "r"(x.z), "r"(x.w), "r"(int{present}));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          address),
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{present}));
 }
 
 // An atomic addition that returns nothing, so nothing waits for it.

@@ -9,16 +9,10 @@ namespace packattn::ptx {
 
 constexpr uint32_t kAllLanes = 0xffffffffu;
 
-PACKATTN_DEVICE int lane() { return threadIdx.x % 32; }
-
-PACKATTN_DEVICE uint32_t fresh_lane() {
-  uint32_t lane;
-#ifdef VOL
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-#else
-  lane = threadIdx.x % 32;
+// Opaque to the optimiser, which would otherwise hoist dozens of addresses out of each loop.
+PACKATTN_DEVICE int lane() {
+  uint32_t lane = threadIdx.x % 32;
   asm volatile("" : "+r"(lane));
-#endif
   __builtin_assume(lane < 32);
   return lane;
 }

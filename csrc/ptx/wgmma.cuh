@@ -35,8 +35,8 @@ PACKATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler believes that a wgmma is over once it is issued. These emit nothing, but keep it from
-// moving arithmetic on a register across a fence or a wait.
+// The compiler believes that a wgmma is over once it is issued. These emit nothing, but keep it
+// from moving arithmetic on a register across a fence or a wait.
 PACKATTN_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
 PACKATTN_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
 

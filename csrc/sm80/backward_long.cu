@@ -34,7 +34,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
       const Map map = this->map_of(row);
       const Seen seen = map.row(this->member(), this->team() * kStepPieces);
       ptx::wait_for_copies<0>();
-      __syncthreads();
+      this->barrier();
       if (seen.is_plain()) {
         score(Seen::plain(), row, statistics);
       } else if (seen.count) {
@@ -48,7 +48,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
         add_d_q(map.seen >> 8 * first_row_piece(), row);
       }
     }
-    __syncthreads();
+    this->barrier();
     this->store_sums();
   }
 
@@ -59,7 +59,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
   PACKATTN_DEVICE int first_column() const { return (this->warp_ >> 1) * kColumns; }
 
   PACKATTN_DEVICE Statistics load_statistics(Range query_rows) const {
-    const uint32_t own_row = query_rows.begin + this->member() * kPiece;
+    const uint32_t own_row = this->own_row(query_rows.begin);
     if (own_row >= static_cast<uint32_t>(query_rows.end)) return {};
     const Statistics* source = records_[own_row / kPiece].statistics + ptx::lane() / 4;
     const float4 x = __ldg(reinterpret_cast<const float4*>(source));
@@ -68,7 +68,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
 
   PACKATTN_DEVICE void score(Seen seen, int row, const Statistics& statistics) const {
     Piece weights[kStepPieces] = {}, d_weights[kStepPieces] = {};
-    this->compute_weights(weights, seen, row + this->member() * kPiece, statistics.lse_log2);
+    this->compute_weights(weights, seen, this->own_row(row), statistics.lse_log2);
     this->compute_d_weights(d_weights, seen);
     seen.for_each([&](int n) {
       differentiate(d_weights[n], weights[n], statistics.delta);

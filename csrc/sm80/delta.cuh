@@ -33,11 +33,10 @@ class ChunkedRows {
 
   template <Element kElement>
   PACKATTN_DEVICE PerRow dot(Tile<kDim> tile) const {
-    const uint32_t lane = ptx::fresh_lane();
+    const uint32_t lane = ptx::lane();
     const auto cursor = tile.cursor(lane / 4, lane % 8);
-    return dot_chunks<kElement>([&](int half, int i) {
-      return ptx::load_shared_16(cursor.at(8 * half, 4 * i));
-    });
+    return dot_chunks<kElement>(
+        [&](int half, int i) { return ptx::load_shared_16(cursor.at(8 * half, 4 * i)); });
   }
 
  private:

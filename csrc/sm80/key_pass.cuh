@@ -26,7 +26,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
     for (int row = query_rows.begin; row < query_rows.end; row += kStep) {
       const auto map = this->map_of(row);
       const Seen seen = map.row(warp_);
-      const int own_row = row + warp_ * kPiece;
+      const int own_row = this->own_row(row);
       const bool local =
           is_local(mask_, rows_, range_from(own_row, kPiece), range_from(first_key_, kStep));
       const PerRow lse = load_lse(problem_, rows_, own_row);
@@ -35,11 +35,11 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
         out.load(rows_.queries(problem_.out), own_row, rows_.document().end);
 
       ptx::wait_for_copies<0>();
-      __syncthreads();
+      this->barrier();
       if (seen.is_plain() && !local) {
-        score(Seen::plain(), false, own_row, lse, out);
+        score(Seen::plain(), false, this->own_row(row), lse, out);
       } else if (seen.count) {
-        score(seen, local, own_row, lse, out);
+        score(seen, local, this->own_row(row), lse, out);
       }
       this->add_step(map, {row + kStep, query_rows.end});
     }
@@ -53,13 +53,13 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
     this->compute_weights(weights, seen, own_row, to_base_2(lse));
     PerRow delta{};
     if (!local) delta = out.template dot<kElement>(this->own(this->d_out_));
+    delta = subtract_d_lse(delta, problem_, rows_, own_row);
     this->compute_d_weights(d_weights, seen);
     if (local) {
       WeightedMean mean;
       seen.for_each([&](int n) { mean.add(weights[n], d_weights[n]); });
-      delta = mean.finish();
+      delta = delta + mean.finish();
     }
-    delta = subtract_d_lse(delta, problem_, rows_, own_row);
 
     ptx::Fragment rounded[kStepPieces] = {}, d_scores[kStepPieces] = {};
     seen.for_each([&](int n) {

@@ -54,7 +54,7 @@ class KeyTile {
 
   // Requests the first step of `query_rows`, if there is one.
   PACKATTN_DEVICE void request_rows(Range query_rows) const {
-    const int first = query_rows.begin + member() * kPiece, end = rows_.document().end;
+    const int first = own_row(query_rows.begin), end = rows_.document().end;
     if (first < query_rows.end) {
       if (team() == 0) load_rows<kPiece, kDim>(own(q_), rows_.queries(problem_.q), first, end);
       if (team() == kTeams - 1) {
@@ -98,7 +98,7 @@ class KeyTile {
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) columns[m][c] = source(m, c);
     }
-    __syncthreads();
+    barrier();
     request_rows(later_rows);
     if (seen == kTeamPieces) return add_pieces(kTeamPieces, columns);
     add_pieces(seen, columns);
@@ -114,13 +114,23 @@ class KeyTile {
       if (first_key_ + team() * kStep + n * kPiece >= end) break;
       stage_scaled<kElement>(target, n, sums_[n], {factor, factor});
     }
-    __syncthreads();
+    barrier();
     const int first = first_key_ + warp_ * kPiece;
     if (first >= end) return;
     store_rows<kPiece, kDim>(rows_.keys(problem_.d_k), k_.from_row_piece(warp_), first, end);
     store_rows<kPiece, kDim>(rows_.keys(problem_.d_v), v_.from_row_piece(warp_), first, end);
     __syncwarp();
   }
+
+  // Reading the warp's index anew ends the life of all that was derived from it. Otherwise ptxas
+  // keeps addresses from one part of a step for another, and spills: the sums leave it no room.
+  PACKATTN_DEVICE void barrier() {
+    __syncthreads();
+    warp_ = ptx::warp();
+  }
+
+  // The first of this warp's rows, in the step that starts at `row`.
+  PACKATTN_DEVICE int own_row(int row) const { return row + member() * kPiece; }
 
   PACKATTN_DEVICE int team() const { return kTeams == 1 ? 0 : warp_ / kStepPieces; }
   PACKATTN_DEVICE int member() const { return kTeams == 1 ? warp_ : warp_ % kStepPieces; }
@@ -134,7 +144,7 @@ class KeyTile {
   const SlotRows<kDim> rows_;
   const Mask mask_;
   const int first_key_;
-  const int warp_ = ptx::warp();
+  int warp_ = ptx::warp();
 
   const Tile<kDim> k_{ptx::dynamic_shared_memory()};
   const Tile<kDim> v_ = k_.from_row(kKeys);

@@ -7,7 +7,8 @@ namespace packattn::sm80 {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left(Tile<kColumns> tile) {
-  return [cursor = tile.downwards()](int m, int k) { return ptx::load_matrices(cursor.piece(m, k)); };
+  return
+      [cursor = tile.downwards()](int m, int k) { return ptx::load_matrices(cursor.piece(m, k)); };
 }
 
 template <int kCount>
@@ -17,12 +18,16 @@ PACKATTN_DEVICE auto left(const ptx::Fragment (&row)[kCount]) {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left_transposed(Tile<kColumns> tile) {
-  return [cursor = tile.across()](int m, int k) { return ptx::load_matrices_transposed(cursor.piece(k, m)); };
+  return [cursor = tile.across()](int m, int k) {
+    return ptx::load_matrices_transposed(cursor.piece(k, m));
+  };
 }
 
 template <int kColumns>
 PACKATTN_DEVICE auto right(Tile<kColumns> tile) {
-  return [cursor = tile.downwards()](int k, int n) { return ptx::load_matrices_transposed(cursor.piece(k, n)); };
+  return [cursor = tile.downwards()](int k, int n) {
+    return ptx::load_matrices_transposed(cursor.piece(k, n));
+  };
 }
 
 template <int kColumns>
@@ -58,6 +63,7 @@ template <Element kElement, int kK, int kCount, typename Left, typename Right>
 PACKATTN_DEVICE void multiply_row(Piece* c, Left a, Right b) {
 #pragma unroll
   for (int k = 0; k < kK; ++k) {
+    if (kK > 1 && k % 2 == 0) __syncwarp();
     const ptx::Fragment fragment = a(0, k);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) multiply_piece<kElement>(c[n], fragment, b(k, n));

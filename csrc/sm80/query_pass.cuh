@@ -53,9 +53,10 @@ class QueryPass {
         }
         if (!active) continue;
         if (seen.is_plain()) {
-          add_keys(d_q, piece, Seen::plain(), own_row, key);
-        } else if (seen.count) {
-          add_keys(d_q, piece, seen, own_row, key);
+          add_keys<2>(d_q, piece, 0, [](Piece&) {});
+          add_keys<2>(d_q, piece, 2, [](Piece&) {});
+        } else {
+          add_edge(d_q, piece, seen, own_row, key);
         }
       }
       if (!later_rows.empty()) {
@@ -125,18 +126,31 @@ class QueryPass {
     }
   }
 
-  PACKATTN_DEVICE void add_keys(Piece (&d_q)[kDimPieces], const RowPiece& piece, Seen seen,
-                                int own_row, int first_key) const {
-    const Tile<kDim> k = ready_buffer(), v = k.from_row(kStep);
-    Piece weights[kStepPieces] = {}, d_weights[kStepPieces] = {};
-    multiply_seen<kElement>(weights, seen, left(piece.q), k);
-    multiply_seen<kElement>(d_weights, seen, left(piece.d_out), v);
-    recover_weights(weights, seen, problem_, mask_, own_row, first_key, piece.lse_log2);
-    seen.for_each([&](int n) {
+  // dQ += dS K for `kCount` key pieces, from piece `first` of the ready buffer on.
+  template <int kCount, typename Hide>
+  PACKATTN_DEVICE void add_keys(Piece (&d_q)[kDimPieces], const RowPiece& piece, int first,
+                                Hide hide) const {
+    const Tile<kDim> k = ready_buffer().from_row_piece(first), v = k.from_row(kStep);
+    Piece weights[kCount] = {}, d_weights[kCount] = {};
+    multiply_row<kElement, kDimPieces, kCount>(weights, left(piece.q), right_transposed(k));
+    multiply_row<kElement, kDimPieces, kCount>(d_weights, left(piece.d_out), right_transposed(v));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      exponentiate(weights[n], problem_.scale_log2, piece.lse_log2);
+      hide(weights[n]);
       differentiate(d_weights[n], weights[n], piece.delta);
-      add_weighted_rows<kElement>(d_q, round_piece<kElement>(d_weights[n]),
-                                  k.from_row_piece(seen.first).from_row_piece(n));
-    });
+      add_weighted_rows<kElement>(d_q, round_piece<kElement>(d_weights[n]), k.from_row_piece(n));
+    }
+  }
+
+  PACKATTN_DEVICE void add_edge(Piece (&d_q)[kDimPieces], const RowPiece& piece, Seen seen,
+                                int own_row, int first_key) const {
+    const RowMask row_mask(mask_, problem_.group, own_row);
+#pragma unroll 1
+    for (int n = seen.first; n < seen.first + seen.count; ++n) {
+      add_keys<1>(d_q, piece, n,
+                  [&](Piece& weights) { row_mask.apply(weights, first_key + n * kPiece, 0); });
+    }
   }
 
   PACKATTN_DEVICE void store(Piece (&d_q)[kDimPieces], int own_row) const {

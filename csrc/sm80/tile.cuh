@@ -40,30 +40,31 @@ struct Tile {
   PACKATTN_DEVICE Tile from_column_piece(int piece) const { return {base ^ 32 * piece}; }
 
   PACKATTN_DEVICE Cursor<kRowBytes> cursor(uint32_t row, uint32_t chunk, uint32_t byte = 0) const {
-    return {base ^ (row * kRowBytes + (chunk ^ row % 8) * 16 + byte)};
+    return {(base + row * kRowBytes + byte) ^ (chunk ^ row % 8) * 16};
   }
 
   // For an ldmatrix whose second matrix lies below the first, or beside it.
   PACKATTN_DEVICE Cursor<kRowBytes> downwards() const {
-    const uint32_t lane = ptx::fresh_lane();
+    const uint32_t lane = ptx::lane();
     return cursor(lane % 16, lane / 16);
   }
 
   PACKATTN_DEVICE Cursor<kRowBytes> across() const {
-    const uint32_t lane = ptx::fresh_lane();
+    const uint32_t lane = ptx::lane();
     return cursor(lane % 8 + lane / 16 * 8, lane / 8 % 2);
   }
 
   // For the elements that this lane has in an accumulator.
   PACKATTN_DEVICE Cursor<kRowBytes> accumulator() const {
-    const uint32_t lane = ptx::fresh_lane();
+    const uint32_t lane = ptx::lane();
     return cursor(lane / 4, 0, lane % 4 * 4);
   }
 };
 
 // Writes piece (row, column).
 template <int kRowBytes>
-PACKATTN_DEVICE void stage(Cursor<kRowBytes> cursor, int row, int column, const ptx::Fragment& rounded) {
+PACKATTN_DEVICE void stage(Cursor<kRowBytes> cursor, int row, int column,
+                           const ptx::Fragment& rounded) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     ptx::store_shared_4(cursor.at(row * kPiece + i % 2 * 8, 2 * column + i / 2), rounded.x[i]);
@@ -86,14 +87,13 @@ PACKATTN_DEVICE void stage_scaled(Tile<kColumns> tile, int row, Piece (&pieces)[
 // and `kDim` columns. Eight lanes take 128 adjacent bytes, so global memory is used in whole lines.
 template <int kRows, int kDim, int kColumns, typename Visit>
 PACKATTN_DEVICE void for_each_chunk(Tile<kColumns> tile, Visit visit) {
-  const uint32_t lane = ptx::fresh_lane(), lane_row = lane / 8, lane_chunk = lane % 8;
+  const uint32_t lane = ptx::lane(), lane_row = lane / 8, lane_chunk = lane % 8;
   const auto cursor = tile.cursor(lane_row, lane_chunk);
 #pragma unroll
   for (int row = 0; row < kRows; row += 4) {
 #pragma unroll
     for (int chunk = 0; chunk < kDim / 8; chunk += 8) {
-      visit(lane_row + row, lane_chunk * 16 + uint64_t{16} * chunk,
-            cursor.at(row, chunk));
+      visit(lane_row + row, lane_chunk * 16 + uint64_t{16} * chunk, cursor.at(row, chunk));
     }
   }
 }

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import warnings
 
-from packattn.backends import gpu, triton
+from packattn.backends import cuda, gpu, triton
 from packattn.backends import torch as torch_backend
 from packattn.backends.protocol import Backend, Call
 
-BACKENDS: dict[str, Backend] = {"triton": triton, "torch": torch_backend}
+BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton, "torch": torch_backend}
 
 _warned: set[str] = set()
 

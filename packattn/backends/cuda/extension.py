@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from functools import cache
 from types import ModuleType
-
-NAME = "packattn._C"
 
 _HOW_TO_BUILD = "With nvcc at hand, run `PACKATTN_BUILD_CUDA=1 pip install .` in packattn's source"
 
 
-def why_missing() -> str | None:
-    return None if NAME in sys.modules else _why_not_importable()
-
-
+@cache
 def load() -> ModuleType:
-    return sys.modules.get(NAME) or importlib.import_module(NAME)
+    return importlib.import_module("packattn._C")
 
 
 @cache
-def _why_not_importable() -> str | None:
+def why_missing() -> str | None:
     try:
         load()
     except ModuleNotFoundError:

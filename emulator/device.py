@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import math
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
-from emulator import library, targets
+from emulator import library, ptx, targets
 from emulator.errors import BY_CHECK, EmulationError, LaunchError
-from emulator.program import Program
+from emulator.program import Buffer, Program
 
 Shape = tuple[int, int, int]
 Span = tuple[int, int]  # an address and a size
 
-# A program has one buffer for its parameters.
-_ONE_AT_A_TIME = threading.Lock()
+# By bit, as `Counters::note` in native/machine.h sets them.
+_LAYOUTS = [
+    f"{use}, {span} swizzle"
+    for use in ("K-major A", "M-major A", "K-major B", "N-major B", "TMA load", "TMA store")
+    for span in ("no", "32-byte", "64-byte", "128-byte")
+]
+
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,14 @@ class Launch:
     bytes_requested: int  # from global memory, summed over threads
     bytes_touched: int  # in distinct 32-byte sectors read, plus distinct sectors written
     bank_conflicts: int  # passes through shared memory beyond the fewest possible
+    layouts: frozenset[str] = field(repr=False)  # as "K-major B, 128-byte swizzle"
     program: Program = field(repr=False, compare=False)
+    _reached: bytes = field(repr=False)
+
+    @property
+    def executed(self) -> list[ptx.Statement]:
+        """The statements that at least one thread executed."""
+        return list(compress(self.program.entry.body.statements, self._reached))
 
 
 @dataclass
@@ -47,12 +59,18 @@ class Device:
         shared_bytes: int,
         arguments: Sequence[bytes],
         allocations: Iterable[Span],
+        *,
+        copies_need_fence: bool = True,
     ) -> Launch:
         """Runs `program` to its end. It may address `allocations` and its module's variables."""
         shared_bytes += program.static_shared_bytes
         if problem := self._refusal(program, grid, block, shared_bytes, arguments):
             raise LaunchError(f"{program.name}: {problem}")
         spans = _merged([*allocations, *((b.address, b.size) for b in program.globals.values())])
+        parameters = Buffer(program.parameter_bytes)
+        for offset, argument in zip(program.parameter_offsets.values(), arguments, strict=True):
+            parameters.write(offset, argument)
+        reached = (ctypes.c_bool * (len(program.entry.body.statements) + 1))()
         launch = library.Launch(
             grid,
             block,
@@ -61,22 +79,20 @@ class Device:
             _allotted(program.registers),
             len(spans),
             (library.Span * len(spans))(*spans),
-            (program.parameters.address, program.parameters.size),
+            (parameters.address, parameters.size),
             hash((self.seed, len(self.launches))),
             self.instruction_limit,
+            copies_need_fence,
+            reached,
         )
         report = library.Report()
-        with _ONE_AT_A_TIME:
-            for offset, argument in zip(program.parameter_offsets.values(), arguments, strict=True):
-                program.parameters.write(offset, argument)
-            passed = library.load().launch_kernel(program.handle, launch, ctypes.byref(report))
-        if not passed:
+        if not library.load().launch_kernel(program.handle, launch, ctypes.byref(report)):
             raise _error(program, report)
-        instructions, flops, requested, touched, conflicts = report.counters
+        instructions, flops, requested, touched, conflicts, met = report.counters
+        counts = instructions, flops, requested, touched, conflicts
+        layouts = frozenset(name for bit, name in enumerate(_LAYOUTS) if met >> bit & 1)
         self.launches.append(
-            Launch(
-                program.name, grid, block, instructions, flops, requested, touched, conflicts, program
-            )
+            Launch(program.name, grid, block, *counts, layouts, program, bytes(reached))
         )
         return self.launches[-1]
 

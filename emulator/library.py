@@ -30,12 +30,14 @@ class Launch(ctypes.Structure):
         ("parameters", Span),
         ("seed", c_uint64),
         ("instruction_limit", c_uint64),
+        ("copies_need_fence", c_bool),
+        ("reached", POINTER(c_bool)),
     )
 
 
 class Report(ctypes.Structure):
     _fields_ = (
-        ("counters", c_uint64 * 5),
+        ("counters", c_uint64 * 6),
         ("check", c_int),
         ("line", c_uint32),
         ("place", c_char * 128),

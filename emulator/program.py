@@ -40,8 +40,7 @@ class Program:
         used = {term for s in body.statements for operand in s.operands for term in operand.terms}
         variables = [v for v in (*entry.module.variables, *body.variables) if v.name in used]
 
-        self.parameter_offsets, size = _lay_out(entry.parameters)
-        self.parameters = Buffer(size)
+        self.parameter_offsets, self.parameter_bytes = _lay_out(entry.parameters)
         # The array that the launch sizes comes last, and all such arrays are the same one.
         shared = sorted((v for v in variables if v.space == "shared"), key=lambda v: not v.size)
         shared_offsets, self.static_shared_bytes = _lay_out(shared)
@@ -50,7 +49,7 @@ class Program:
             v.name: Buffer(v.size, v.initial) for v in variables if v.space in ("global", "const")
         }
         self._symbols = {
-            **{name: self.parameters.address + at for name, at in self.parameter_offsets.items()},
+            **self.parameter_offsets,
             **{name: SHARED_START + at for name, at in shared_offsets.items()},
             **{name: buffer.address for name, buffer in self.globals.items()},
             **local_offsets,
@@ -62,11 +61,6 @@ class Program:
         self._slots: dict[str | int, int] = {name: i for i, name in enumerate(_SPECIAL)}
         self._slot_count = len(_SPECIAL)
         self.handle = self._load()
-
-    @property
-    def forms(self) -> frozenset[str]:
-        """The opcodes, with their modifiers."""
-        return frozenset(statement.opcode for statement in self.entry.body.statements)
 
     def quote(self, line: int) -> str:
         origin = next((s.origin for s in self.entry.body.statements if s.line == line), "")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.runtime.cache import get_cache_manager
@@ -19,6 +20,8 @@ from emulator.errors import LaunchError, UnsupportedError
 from emulator.program import Program
 
 _SCALARS = {"fp32": "f", "f32": "f", "fp64": "d", "fp16": "e"}
+# PTX wants a proxy fence between cp.async and wgmma. Triton 3.9 emits one, and 3.6 never does.
+_FENCES_COPIES = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 class TritonDriver:
@@ -78,6 +81,7 @@ class _Launcher:
             metadata.shared,
             list(map(_packed, values, sizes)),
             _allocations(rest[5:]),
+            copies_need_fence=_FENCES_COPIES,
         )
 
 

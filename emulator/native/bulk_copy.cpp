@@ -47,11 +47,13 @@ TensorMap read_map(Warp& w, int lane, uint64_t address, int rank) {
     fail(Check::kAccess, lane, "reads a tensor map at the misaligned address ", Hex{address});
   }
   const Span parameters = w.block->parameters;
-  if (address < parameters.start || address + 128 > parameters.start + parameters.size) {
-    w.block->global.peek(lane, address, 128);
-  }
+  const uint64_t offset = address - window(Space::kParameter);
+  const bool is_parameter = offset < parameters.size && offset + 128 <= parameters.size;
   TensorMap map;
-  std::memcpy(&map, reinterpret_cast<const void*>(address), sizeof map);
+  std::memcpy(&map,
+              is_parameter ? reinterpret_cast<const uint8_t*>(parameters.start + offset)
+                           : w.block->global.peek(lane, address, 128),
+              sizeof map);
   if (map.magic != TensorMap::kMagic) fail(Check::kUndefined, lane, "names no encoded tensor map");
   if (map.rank != rank) {
     fail(Check::kUndefined, lane, "gives ", rank, " coordinates to a tensor map of rank ",
@@ -65,6 +67,7 @@ Transfer box_of_tensor(Warp& w, int lane, uint32_t shared, const std::vector<Ter
   const int rank = tensor.size() - 1;
   const TensorMap map = read_map(w, lane, w.get<uint64_t>(tensor[0].slot, lane), rank);
   const int width = map.bits / 8;
+  w.block->counters.note(loads ? kBoxLoad : kBoxStore, map.span);
   if (shared % 128) {
     fail(Check::kAccess, lane, "puts a box at offset ", shared - kSharedStart,
          " of shared memory, which is misaligned: it must be a multiple of 128");

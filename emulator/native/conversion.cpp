@@ -61,10 +61,9 @@ Action any_to_any(Decoder& d, Type to, Type from) {
 
 Action convert_address(Decoder& d) {
   const bool from_generic = d.take("to");
-  const int space = d.take_one({"shared", "shared::cta", "local", "global", "param", "const"});
-  d.require(space >= 0 && d.take("u64"));
-  const uint64_t window = space < 2 ? kSharedWindow : space == 2 ? kLocalWindow : 0;
-  const uint64_t shift = from_generic ? -window : window;
+  const Space space = d.take_space();
+  d.require(space != Space::kGeneric && d.take("u64"));
+  const uint64_t shift = from_generic ? -window(space) : window(space);
   return lanewise<uint64_t>(d, [shift](uint64_t a) { return a + shift; });
 }
 

@@ -46,6 +46,13 @@ Type Decoder::take_type() {
   fail(Check::kUnsupported, kWholeWarp, "");
 }
 
+Space Decoder::take_space() {
+  if (take_one({"global", "const"}) >= 0) return Space::kGlobal;
+  if (take_one({"shared", "shared::cta", "shared::cluster"}) >= 0) return Space::kShared;
+  if (take("local")) return Space::kLocal;
+  return take("param") ? Space::kParameter : Space::kGeneric;
+}
+
 bool Decoder::has_float_type() const {
   if (modifiers_.empty() || !kTypes.contains(modifiers_.back())) return false;
   const Type type = kTypes.at(modifiers_.back());

@@ -55,6 +55,7 @@ class Decoder {
   int take_one(std::initializer_list<std::string_view> choices);  // its index, or -1
   std::string_view take_starting(std::string_view prefix);        // the rest of it
   Type take_type();
+  Space take_space();
   bool has_float_type() const;
   bool finished() const { return modifiers_.empty(); }
   void require(bool is_supported) const;

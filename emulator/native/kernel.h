@@ -45,6 +45,8 @@ struct Launch {
   const Span* allocations;
   Span parameters;
   uint64_t seed, instruction_limit;
+  bool copies_need_fence;  // whether cp.async writes through the generic proxy
+  bool* reached;           // one for each instruction, set if a thread executes it
 };
 
 // A Fault, with its place.

@@ -19,8 +19,9 @@ struct alignas(64) Lanes {
   uint32_t bits[kLanes];
 };
 
-// Generic addresses of the two spaces that are not the host's memory.
-constexpr uint64_t kSharedWindow = 0x7100'0000'0000'0000, kLocalWindow = 0x7200'0000'0000'0000;
+// Global memory is the host's own. A generic address of any other space has that in its top byte.
+enum class Space : uint8_t { kGlobal, kGeneric, kShared = 0x71, kLocal, kParameter };
+constexpr uint64_t window(Space space) { return uint64_t(space) << 56; }
 
 struct Block;
 
@@ -131,15 +132,21 @@ struct Mbarrier {
   void advance_if_complete();
 };
 
+// The uses of a swizzle. In the order of _LAYOUTS in device.py.
+enum Layout { kKMajorA, kMMajorA, kKMajorB, kNMajorB, kBoxLoad, kBoxStore };
+
 // Also in library.py.
 struct Counters {
   uint64_t instructions, tensor_flops, bytes_requested, bytes_touched, bank_conflicts;
+  uint64_t layouts;  // those met, which the PTX does not show: four bits for each, by span
+
+  void note(Layout layout, uint32_t span) { layouts |= span / 16 << 4 * layout; }
 };
 
 struct Block {
   GlobalMemory global;
   SharedMemory shared;
-  Span parameters;
+  Span parameters;  // where the host has them
   Counters counters{};
 
   std::vector<Warp> warps{};

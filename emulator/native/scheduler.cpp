@@ -22,7 +22,7 @@ class Scheduler {
         random_(launch.seed),
         threads_(launch.block[0] * launch.block[1] * launch.block[2]),
         block_{GlobalMemory(launch.allocations, launch.allocation_count),
-               SharedMemory(launch.shared_bytes), launch.parameters} {
+               SharedMemory(launch.shared_bytes, launch.copies_need_fence), launch.parameters} {
     block_.warps.resize((threads_ + kLanes - 1) / kLanes);
     for (size_t i = 0; i < block_.warps.size(); ++i) create(block_.warps[i], i);
   }
@@ -129,6 +129,7 @@ class Scheduler {
       if (instruction.is_guarded)
         active &= w.where(instruction.guard) ^ -Mask{instruction.guard_is_negated};
       w.active = active, w.line = instruction.line;
+      launch_.reached[path.pc] |= active != 0;
       if (!active) {
         ++path.pc;
       } else if (instruction.kind < Instruction::kBranch) {

@@ -4,7 +4,8 @@
 
 namespace emulator {
 
-SharedMemory::SharedMemory(uint32_t size) : bytes_(size), history_((size + 15) / 16) {}
+SharedMemory::SharedMemory(uint32_t size, bool copies_need_fence)
+    : bytes_(size), history_((size + 15) / 16), copies_need_fence_(copies_need_fence) {}
 
 void SharedMemory::reset() {
   std::fill(bytes_.begin(), bytes_.end(), 0xff);  // NaN in every format
@@ -42,6 +43,7 @@ uint8_t* SharedMemory::visit(const Access& access, uint64_t address, int size, c
                               earlier.line == line && !std::memcmp(place, data, size);
       if (!same_store) report(access, earlier, offset);
     } else if (needs_fence && use == Use::kRead && !earlier.stamp.in_async_proxy() &&
+               (copies_need_fence_ || !earlier.stamp.is_async()) &&
                earlier.stamp.time > view.clock.fenced[earlier.stamp.agent]) {
       fail(Check::kAsync, stamp.lane, "reads offset ", offset,
            " of shared memory through the async proxy, with no fence.proxy.async since ",

@@ -10,7 +10,7 @@ constexpr uint32_t kSharedStart = 1024;
 
 class SharedMemory {
  public:
-  explicit SharedMemory(uint32_t size);
+  SharedMemory(uint32_t size, bool copies_need_fence);
   void reset();
 
   // `size` is a power of two up to 16, and `address` must be a multiple of it.
@@ -35,6 +35,7 @@ class SharedMemory {
 
   std::vector<uint8_t> bytes_;
   std::vector<std::vector<Record>> history_;
+  bool copies_need_fence_;
 };
 
 // The passes through the 32 banks that one instruction needs beyond the fewest possible.

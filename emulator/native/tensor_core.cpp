@@ -153,6 +153,7 @@ struct Wgmma {
     }
     const Descriptor matrix(group->get<uint64_t>(b, 0), transposes_b);
     const Access access{all, stamp, Use::kRead, group->line};
+    block.counters.note(transposes_b ? kNMajorB : kKMajorB, matrix.span);
     for (size_t n = 0; n < accumulators.size() / 4; ++n) {
       Widened right[2];
       for (int k : {0, 1}) {
@@ -179,6 +180,7 @@ struct Wgmma {
         left[i].assign<Half>(w.registers[a[i]], a_sign);
       } else {
         const Descriptor matrix(w.get<uint64_t>(a[0], 0), transposes_a);
+        w.block->counters.note(transposes_a ? kMMajorA : kKMajorA, matrix.span);
         const Lanes fragment = matrix.read(w.block->shared, {w.view, stamp, Use::kRead, w.line},
                                            w.index % 4 * 2 + i % 2, i / 2);
         left[i].assign<Half>(matrix.is_k_major ? fragment : transposed(fragment), a_sign);

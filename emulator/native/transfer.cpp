@@ -7,15 +7,6 @@
 namespace emulator {
 namespace {
 
-enum class Space { kGeneric, kGlobal, kShared, kLocal, kParameter };
-
-Space take_space(Decoder& d) {
-  if (d.take_one({"global", "const"}) >= 0) return Space::kGlobal;
-  if (d.take_one({"shared", "shared::cta", "shared::cluster"}) >= 0) return Space::kShared;
-  if (d.take("local")) return Space::kLocal;
-  return d.take("param") ? Space::kParameter : Space::kGeneric;
-}
-
 // Returns whether the access can synchronise with another block.
 bool take_hints(Decoder& d) {
   d.take_one({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
@@ -35,15 +26,9 @@ struct Places {
       : space(declared), size(bytes) {
     for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = address.of(w, lane);
     if (space == Space::kGeneric) {
-      const uint64_t first = addresses[w.first_lane()], window = first >> 56 << 56;
-      const Span parameters = w.block->parameters;
-      space = window == kSharedWindow                      ? Space::kShared
-              : window == kLocalWindow                     ? Space::kLocal
-              : first - parameters.start < parameters.size ? Space::kParameter
-                                                           : Space::kGlobal;
-      if (space == Space::kShared || space == Space::kLocal) {
-        for (uint64_t& each : addresses) each -= window;
-      }
+      space = Space(addresses[w.first_lane()] >> 56);
+      if (space < Space::kShared || space > Space::kParameter) space = Space::kGlobal;
+      for (uint64_t& each : addresses) each -= window(space);
     }
     if (space == Space::kShared) {
       w.block->counters.bank_conflicts += bank_conflicts(addresses, lanes, size);
@@ -56,14 +41,15 @@ struct Places {
     if (space == Space::kGlobal) return w.block->global.access(w.access(use, lane), address, size);
     if (space == Space::kShared) return w.block->shared.update(w.access(use, lane), address, size);
     const bool is_local = space == Space::kLocal;
-    const Span span = is_local ? Span{0, w.local.size() / kLanes} : w.block->parameters;
-    const uint64_t offset = address - span.start;
-    if (offset >= span.size || offset + size > span.size || offset % size) {
-      fail(Check::kAccess, lane, verb(use), " ", size, " bytes at offset ", int64_t(offset), " of ",
-           span.size, " bytes of ", is_local ? "local memory" : "parameters",
+    const uint64_t limit = is_local ? w.local.size() / kLanes : w.block->parameters.size;
+    if (address >= limit || address + size > limit || address % size) {
+      fail(Check::kAccess, lane, verb(use), " ", size, " bytes at offset ", int64_t(address),
+           " of ", limit, " bytes of ", is_local ? "local memory" : "parameters",
            ", which is outside them or misaligned");
     }
-    return is_local ? &w.local[lane * span.size + offset] : reinterpret_cast<uint8_t*>(address);
+    if (is_local) return &w.local[lane * limit + address];
+    if (use != Use::kRead) fail(Check::kAccess, lane, verb(use), " a parameter");
+    return reinterpret_cast<uint8_t*>(w.block->parameters.start + address);
   }
 };
 
@@ -99,7 +85,7 @@ struct Vector {
 };
 
 Action load(Decoder& d) {
-  const Space space = take_space(d);
+  const Space space = d.take_space();
   const bool is_strong = take_hints(d);
   return [=, to = Vector(d, 0), from = d.address(1)](Warp& w) {
     const Places places(w, space, from, to.bytes(), w.active);
@@ -109,7 +95,7 @@ Action load(Decoder& d) {
 }
 
 Action store(Decoder& d) {
-  const Space space = take_space(d);
+  const Space space = d.take_space();
   const bool is_strong = take_hints(d);
   d.require(space != Space::kParameter);
   return [=, to = d.address(0), from = Vector(d, 1)](Warp& w) {
@@ -129,7 +115,7 @@ Action store(Decoder& d) {
 
 Action atomic(Decoder& d) {
   const bool returns = d.is("atom"), swaps = d.take("cas");
-  const Space space = take_space(d);
+  const Space space = d.take_space();
   const Reduction reduction = swaps ? Reduction::kExchange : take_reduction(d);
   take_hints(d);
   d.take("noftz");
@@ -170,7 +156,7 @@ Action copy_async(Decoder& d) {
   if (d.take("wait_all")) return [](Warp& w) { w.copies.commit(w.active), wait_for_copies(w, 0); };
   const bool has_policy = d.take("L2::cache_hint");
   take_hints(d);
-  d.require(d.take("global") && take_space(d) == Space::kShared);
+  d.require(d.take("global") && d.take_space() == Space::kShared);
   const uint32_t size = d.constant(2);
   d.require(size == 4 || size == 8 || size == 16);
   const int last = d.count() - 1 - has_policy;
@@ -200,7 +186,7 @@ Action copy_async(Decoder& d) {
 // Lane 8m + r gives the address of row r of matrix m.
 Action move_matrices(Decoder& d) {
   const bool loads = d.is("ldmatrix"), transposes = d.take("trans");
-  const Space space = take_space(d);
+  const Space space = d.take_space();
   const int count = 1 << std::max(d.take_one({"x1", "x2", "x4"}), 0);
   d.require(d.take("sync") && d.take("aligned") && d.take("m8n8") && d.take("b16"));
   return [=, slots = d.slots(!loads, count), rows = d.address(loads)](Warp& w) {
@@ -237,7 +223,7 @@ Action decode_transfer(Decoder& d) {
   }
   if (d.is("prefetch")) {
     d.take_one({"L1", "L2", "tensormap"});
-    take_space(d);
+    d.take_space();
     take_hints(d);
     return [](Warp&) {};
   }

@@ -3,7 +3,8 @@
     python -m bench.host_time
 
 Each backend's own launch code runs on small CPU tensors, against a driver that describes an A100
-and whose launches do nothing. So this needs no GPU, and leaves out only the launch call itself.
+and whose launches do nothing. So this needs no GPU, and leaves out only the launch:
+the call of a compiled Triton kernel on its grid, or of the extension's `forward`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import packattn
 from packattn.backends import BACKENDS, gpu
@@ -82,6 +84,7 @@ def _leave_out_launches() -> None:
     """For the rest of the process, since Triton keeps each kernel's launcher."""
     gpu.driver = _Driver()
     triton.runtime.driver.set_active(_TritonDriver())
+    CompiledKernel.__getitem__ = lambda kernel, grid: _nothing
     if extension.why_missing() is None:
         extension.load().Call.forward = _nothing
 

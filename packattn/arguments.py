@@ -86,7 +86,7 @@ def check_rank(tensors: dict[str, Tensor], rank: int, form: str) -> None:
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA's rule: under autocast, every float but float64 goes to the autocast dtype."""
-    kind = q.device.type
+    kind = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type  # that one is slow
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return q, k, v
     dtype = torch.get_autocast_dtype(kind)
@@ -149,6 +149,8 @@ def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]
 
 
 def _number(value: float, name: str) -> float:
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, Tensor):  # its gradient would be dropped, and reading it would sync
         raise TypeError(f"{name} must be a Python number, got a tensor")
     if not isinstance(value, (float, int)) and not hasattr(value, "__float__"):

@@ -33,7 +33,7 @@ def attend(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     if _is_watched(call.q):
         results = torch.ops.packattn.flash_attn_forward(*call, backend)
     else:
-        results = _Attention.apply(*call[:3], call.sinks, call, backend)  # type: ignore[no-untyped-call]
+        results = _apply(call.q, call.k, call.v, call.sinks, call, backend)
     return results
 
 
@@ -53,6 +53,7 @@ def _is_watched(x: Tensor) -> bool:
         or type(x) is not Tensor
         or x.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
     )
 
 
@@ -140,6 +141,10 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Any, ...]:
         gradients = _differentiate(ctx, *d_results)
         return *gradients[:3], gradients[_SINKS], None, None
+
+
+# `Function.apply` only unwraps the tensors of `torch.func`, whose calls take the ops instead.
+_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
 
 
 def _register(name: str, schema: str, real: Any, fake: Any) -> None:

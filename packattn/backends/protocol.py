@@ -65,7 +65,7 @@ class Backend(Protocol):
         """Which argument of `call` is out of this backend's reach, or None."""
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        """The results, in tensors from `empty_results`.
+        """The results, in new tensors like those of `empty_results`.
 
         Padding, and a query that sees no key, get an output of 0 and an LSE of minus infinity.
         """

@@ -133,3 +133,10 @@ def test_the_reference_is_torchs_attention_on_each_document():
             *(x[span].transpose(0, 1) for x in (q, k, v)), is_causal=True, enable_gqa=True
         ).transpose(0, 1)
     torch.testing.assert_close(packattn.reference_attention(q, k, v, OFFSETS), expected)
+
+
+def test_vmap():
+    q, k, v = (x.detach() for x in inputs())
+    batch = torch.stack([q, -q])
+    found = torch.vmap(lambda q: packattn.attention(q, k, v, OFFSETS))(batch)
+    torch.testing.assert_close(found[1], packattn.attention(-q, k, v, OFFSETS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 
 import torch
@@ -21,23 +21,27 @@ def why_unusable(device: torch.device) -> str | None:
         if device.type == "cpu" and is_interpreted():
             return _why_not_importable()
         return f"it needs a GPU, or TRITON_INTERPRET=1 on a CPU, and the tensors are on {device}"
-    if target.capability is not None and target.capability < 80:
-        return f"it needs sm_80 or later, and the {target.name} is {target.arch}"
-    return _why_not_importable() or _why_not_startable()
+    return _why_too_old(target) or _why_not_importable() or _why_not_startable()
 
 
 def why_refused(call: Call) -> str | None:
-    q, k, v = call[:3]
-    dtype, dim = q.dtype, q.shape[-1]
+    q = call.q
+    return _why_refused(q.dtype, q.shape, call.k.shape, call.v.shape[-1], call.q_offsets.numel())
+
+
+@lru_cache(maxsize=256)
+def _why_refused(
+    dtype: torch.dtype, q: torch.Size, k: torch.Size, v_dim: int, slots: int
+) -> str | None:
+    dim, kv_heads = q[-1], k[-2]
     if dtype == torch.float64:
         return "it takes bfloat16, float16 and float32, and q is float64"
     if dtype == torch.bfloat16 and is_interpreted():
         return "q is bfloat16, which Triton's interpreter multiplies wrongly"
-    if (head_size := max(dim, v.shape[-1])) > MAX_HEAD_SIZE:
+    if (head_size := max(dim, v_dim)) > MAX_HEAD_SIZE:
         return f"it takes head sizes up to {MAX_HEAD_SIZE}, and this one is {head_size}"
-    kv_heads = k.shape[-2]
     rows = (q.numel() + k.numel()) // dim
-    if max(rows // kv_heads + 1024, rows // 16 + call.q_offsets.numel() * kv_heads) >= 2**31:
+    if max(rows // kv_heads + 1024, rows // 16 + slots * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"
     return None
 
@@ -67,7 +71,9 @@ def is_interpreted() -> bool:
         return False
     from triton.runtime.jit import JITFunction
 
-    return not isinstance(_launcher().attention_forward, JITFunction)
+    from packattn.backends.triton.kernels.forward import attention_forward
+
+    return not isinstance(attention_forward, JITFunction)
 
 
 @cache
@@ -75,6 +81,13 @@ def _launcher() -> ModuleType:
     from packattn.backends.triton import launch
 
     return launch
+
+
+@cache
+def _why_too_old(target: gpu.Gpu) -> str | None:
+    if target.capability is not None and target.capability < 80:
+        return f"it needs sm_80 or later, and the {target.name} is {target.arch}"
+    return None
 
 
 @cache

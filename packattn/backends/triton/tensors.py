@@ -33,9 +33,8 @@ def aligned(x: Tensor | None) -> Tensor | None:
     return x.clone() if x is not None and x.data_ptr() % 16 else x
 
 
-def trimmed(x: Tensor, like: Tensor) -> Tensor:
+def trimmed(x: Tensor, dim: int) -> Tensor:
     """Without the columns that a copy added."""
-    dim = like.shape[-1]
     return x if x.shape[-1] == dim else x[..., :dim].clone(memory_format=torch.contiguous_format)
 
 

@@ -50,6 +50,8 @@ def compile_objects(directory: Path) -> list[Path]:
     nvcc, objects, plan = _nvcc(), [], _RULES
     archs = _archs(nvcc)
     for source in sorted([*SOURCES.rglob("*.cu"), *SOURCES.rglob("*.cpp")]):
+        if source.parent.name == "sm90":
+            continue
         name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
         compiler = shlex.join([*nvcc, *_COMMON_FLAGS, *_flags(source, archs)])
         escaped = re.sub("([$ :])", r"$\1", str(source))

@@ -54,8 +54,9 @@ struct Problem {
 };
 
 struct Forward : Problem {
-  char* out;   // [tokens, heads, dim]
-  float* lse;  // [heads, tokens]
+  char* out;                  // [tokens, heads, dim]
+  float* lse;                 // [heads, tokens]
+  void* workspace = nullptr;  // null if forward_workspace_bytes() is 0
 };
 
 struct Backward : Problem {

@@ -1,0 +1,123 @@
+"""What the kernels do for one forward and backward, counted on the emulator beside FlashAttention 2.
+
+    python -m bench.counts --workloads gsm8k --groups 1 4
+
+These are counts, not speeds. Each contender's answer is checked before its counts are believed.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import emulator
+import packattn
+from bench import fa2
+from emulator import extension
+from packattn.bench import accuracy, results, workloads
+from packattn.bench.case import Answer, Case, Inputs
+
+
+class Counts(NamedTuple):
+    bytes_touched: int
+    bytes_requested: int
+    tensor_flops: int
+    instructions: int
+    launches: int
+
+    @classmethod
+    def of(cls, launches: list[emulator.Launch]) -> Counts:
+        sums = (sum(getattr(launch, name) for launch in launches) for name in cls._fields[:-1])
+        return cls(*sums, len(launches))
+
+
+def _ours(case: Case, inputs: Inputs, **options: Any) -> Answer:
+    leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+    out = packattn.attention(*leaves, case.offsets, causal=case.causal, **options)
+    return Answer(out.detach(), *torch.autograd.grad(out, leaves, inputs.d_out))
+
+
+def _cuda(case: Case, inputs: Inputs, deterministic: bool) -> Answer:
+    with extension.installed():
+        return _ours(case, inputs, backend="cuda", deterministic=deterministic)
+
+
+CONTENDERS: dict[str, Callable[[Case, Inputs], Answer]] = {
+    "flash-attn-2": fa2.run,
+    "cuda": partial(_cuda, deterministic=True),
+    "cuda-nondet": partial(_cuda, deterministic=False),
+    "triton": partial(_ours, backend="triton"),
+}
+
+
+def make_case(workload: str, tokens: int, group: int, head_size: int = 128) -> Case:
+    """One key head: every count grows in step with their number."""
+    lengths = tuple(workloads.lengths_of(workload, tokens))
+    return Case(workload, lengths, group, 1, head_size, torch.bfloat16, torch.device("cpu"))
+
+
+def count(contender: str, case: Case, arch: str) -> Counts:
+    inputs = case.inputs()
+    with emulator.gpu(arch) as gpu:
+        answer = CONTENDERS[contender](case, inputs)
+    accuracy.check(answer, accuracy.expected_answer(case, inputs), case.dtype)
+    return Counts.of(gpu.launches)
+
+
+def floor(case: Case) -> tuple[int, int]:
+    """The least bytes, and the useful FLOPs."""
+    forward, backward = case.forward_work, case.backward_work
+    return forward.bytes + backward.bytes, forward.flops + backward.flops
+
+
+def _row(name: str, counts: Counts, case: Case, peer: Counts | None) -> str:
+    least_bytes, useful = floor(case)
+    row = f"  {name:13}{counts.bytes_touched / least_bytes:8.2f}"
+    row += f"{counts.bytes_requested / least_bytes:10.2f}{counts.tensor_flops / useful:7.2f}"
+    row += f"{counts.instructions / case.tokens / case.heads:13.0f}{counts.launches:9}"
+    if peer is not None and peer is not counts:
+        row += "   " + " ".join(f"{a / b:.2f}" for a, b in zip(counts[:4], peer, strict=False))
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--workloads", nargs="+", default=list(workloads.QUANTILES), metavar="NAME")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--groups", nargs="+", type=int, default=[1, 4], help="query heads to a key head")
+    add("--head-size", type=int, choices=[64, 128], default=128)
+    add("--tokens", type=int, default=8192)
+    add("--arch", choices=["sm_80", "sm_89", "sm_90"], default="sm_80")
+    add("--json", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if arguments.json:
+        results.require_writable(arguments.json)
+
+    result = results.start("counts", "emulated", torch.device("cpu"))
+    result.update(arch=arguments.arch, flash_attn=fa2.source.VERSION, cases=[])
+    print("Bytes are over the floor and FLOPs over the useful work. Instructions are a warp's, for")
+    print("each token and head. The last four figures are those counts over FlashAttention 2's.")
+    for workload in arguments.workloads:
+        for group in arguments.groups:
+            case = make_case(workload, arguments.tokens, group, arguments.head_size)
+            print(
+                f"\n{workload + f', G={group}':15} touched requested  FLOPs instructions launches"
+            )
+            found: dict[str, Counts] = {}
+            for name in arguments.contenders:
+                found[name] = count(name, case, arguments.arch)
+                print(_row(name, found[name], case, found.get("flash-attn-2")), flush=True)
+            contenders = {name: counts._asdict() for name, counts in found.items()}
+            result["cases"].append(case.summary() | {"contenders": contenders})
+            if arguments.json:
+                results.write(arguments.json, result)
+
+
+if __name__ == "__main__":
+    main()

@@ -112,4 +112,5 @@ def as_array(values: Any) -> NDArray[Any]:
 
 def positions_of(lengths: list[int]) -> NDArray[np.int64]:
     counts = np.array(lengths, dtype=np.int64)
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    starts: NDArray[np.int64] = np.repeat(counts.cumsum() - counts, counts)
+    return np.arange(len(starts), dtype=np.int64) - starts

@@ -88,11 +88,11 @@ class StepLoss:
     def weights(self, batch: Batch) -> Tensor:
         """The weight of each label, for a loss of your own: `(losses * weights).sum()`."""
         shares = self._shares(batch)
-        return shares * (self._ranks / self.count.to(shares.device).clamp(min=1))
+        return shares * self._ranks / self.count.to(shares.device).clamp(min=1)
 
     def _shares(self, batch: Batch) -> Tensor:
         """Weights that add up to 1 for each thing that is averaged over."""
-        labels = batch["labels"]
+        labels: Tensor = batch["labels"]
         precise = torch.float32 if labels.device.type == "mps" else torch.float64
         targets = labels != IGNORE
         if _of_documents(batch):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -26,7 +27,11 @@ from packattn.packing.planning.plan import Histogram, Limits, Plan
 Algorithm: TypeAlias = Literal["best", "lpfhp", "spfhp", "nnlshp", "sequential"]
 
 _CHUNK = 1 << 20
-_PLANNERS = {"lpfhp": best_fit, "spfhp": worst_fit, "nnlshp": least_squares.least_squares}
+_PLANNERS: dict[str, Callable[[Histogram, Limits], Plan]] = {
+    "lpfhp": best_fit,
+    "spfhp": worst_fit,
+    "nnlshp": least_squares.least_squares,
+}
 
 
 def pack(
@@ -75,7 +80,7 @@ class Packer:
         # This copies, so the caller's array may change. NumPy sorts 16-bit keys in linear time.
         narrow = np.int16 if pieces.lengths.max(initial=0) < 2**15 else np.int32
         self._pieces = pieces._replace(lengths=pieces.lengths.astype(narrow))
-        self._index = np.int32 if len(pieces.lengths) < 2**31 else np.int64
+        self._index: Any = np.int32 if len(pieces.lengths) < 2**31 else np.int64
         self._histogram = _histogram(self._pieces.lengths)
         self._limits = Limits(capacity, max_documents or max(len(pieces.lengths), 1))
         self._bound = counting_bound(self._histogram, self._limits)

@@ -39,6 +39,10 @@ class PackedBatchSampler(Sampler[list[int]]):
     """
 
     packs: Packs
+    _epoch: int
+    _step: int  # batches yielded in this epoch
+    _resume: int  # where the next iteration starts
+    _digest: str  # of everything that decides the epoch's batches
 
     def __init__(
         self,
@@ -144,7 +148,7 @@ class PackedBatchSampler(Sampler[list[int]]):
 
         digest = hashlib.sha256(str(self._rows).encode())
         for part in (packs._members, packs._offsets, packs._order, self._schedule):
-            digest.update(part)
+            digest.update(part.tobytes())
         for column in (packs._pieces.lengths, packs._pieces.documents):
-            digest.update(b"" if column is None else column)
+            digest.update(b"" if column is None else column.tobytes())
         self._digest = digest.hexdigest()[:16]

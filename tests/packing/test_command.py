@@ -59,7 +59,7 @@ def as_npy(array):
     [
         "3\n5\n2\n6",
         "\ufeff3\r\n\r\n5\r\n 2 \r\n6.0\r\n\r\n",
-        "3\r5\r2\r6\r",
+        "3\r5\r2\r6.00E+00\r",
         "[3, 5, 2, 6]",
         "[\n 3,\n 5,\n 2,\n 6\n]\n",
         "length,count\n3,1\n5,1\n2,1\n6,1\n7,0\n",
@@ -88,6 +88,7 @@ def test_files_as_people_save_them(report, content):
         ("length\n1.000\n", "line 2: length must be a whole number"),
         ("length\n1,000\n", "line 2: 2 fields"),
         ("3,1\n5,2\n", "line 1: 2 fields"),
+        ("id,length\na,3\nb,4\nTotal,7\n", "line 4: 'Total' looks like a sum"),
         ("length,count\n3\n", "line 2: count must be"),
         ("length,Length\n3,4\n", "line 1: two columns are named 'length'"),
         ('id,length\n"a,3\nb,4\n', "line 2: bad CSV"),

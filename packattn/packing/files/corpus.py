@@ -74,6 +74,7 @@ class Corpus:
                 self.unused.update(row.values.keys() - used - {""})
             if kind == "length":
                 for row in batch:
+                    _refuse_total(row)
                     count = _whole(row, "count") if "count" in row.values else 1
                     self._lengths.extend(array("i", [_whole(row, column)]) * count)
             elif kind == "ids":
@@ -127,16 +128,23 @@ class Corpus:
             self._file.write(np.stack([ids, labels], axis=1).astype(np.int32).tobytes())
 
 
+def _refuse_total(row: Row) -> None:
+    label = next(iter(row.values.values()))
+    if isinstance(label, str) and label.strip(" :").lower() in ("total", "totals", "grand total"):
+        raise ValueError(f"{row.where}: {label!r} looks like a sum of the other rows; remove it")
+
+
 def _whole(row: Row, column: str) -> int:
     value = row.values.get(column)
     # A data frame writes 12 as 12.0. But 1.000 may be a thousand, so it is refused.
-    match = re.fullmatch(r"\+?([0-9]+)(\.00?)?", str(value).strip())
-    if not match or int(match[1]) > MAX_CAPACITY:
+    match = re.fullmatch(r"\+?[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?", str(value).strip())
+    number = float(match[0]) if match else -1.0
+    if not (0 <= number <= MAX_CAPACITY and number.is_integer()):
         raise ValueError(
             f"{row.where}: {column} must be a whole number from 0 to 2^31 - 1, with no "
             f"separators; got {str(value)[:40]!r}"
         )
-    return int(match[1])
+    return int(number)
 
 
 def _token_columns(row: Row, column: str) -> dict[str, Any]:

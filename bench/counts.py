@@ -1,4 +1,4 @@
-"""What the kernels do for one forward and backward, counted on the emulator beside FlashAttention 2.
+"""What one forward and backward does, counted on the emulator beside FlashAttention 2.
 
     python -m bench.counts --workloads gsm8k --groups 1 4
 

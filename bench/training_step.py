@@ -1,0 +1,142 @@
+"""A whole training step on the same documents: padded, length-sorted and packed.
+
+    python -m bench.training_step --workloads sst2 gsm8k
+
+Packing is timed twice, with packattn and with the best attention that torch itself has for a pack.
+That splits the gain in two: what packing gives with any attention, and what packattn adds.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from examples.gpt import GPT, Block
+from packattn.bench import options, results, timer, workloads
+from packattn.bench.case import Case
+from packattn.bench.contenders import CONTENDERS
+from packattn.bench.contenders.base import Contender
+from packattn.layout import Layout
+
+HEAD_SIZE = 64
+STEPS = 4  # whose documents are sorted together; a larger pool would leave a little less padding
+IGNORED = -100
+Step = Callable[[GPT], Tensor]
+
+
+def padded_step(lengths: list[int], vocabulary: int, device: torch.device) -> Step:
+    positions = torch.arange(max(lengths), device=device)
+    ids = (positions % vocabulary).expand(len(lengths), -1)
+    is_target = positions + 1 < torch.tensor(lengths, device=device)[:, None]
+    labels = ids.roll(-1, 1).masked_fill(~is_target, IGNORED)
+    return lambda model: _loss(model(ids, positions), labels)
+
+
+def packed_step(contender: Contender, vocabulary: int) -> Step:
+    positions = Layout.from_lengths(contender.case.lengths).position_ids().to(contender.case.device)
+    ids = positions % vocabulary
+    labels = ids.masked_fill(positions == 0, IGNORED).roll(-1)
+
+    def step(model: GPT) -> Tensor:
+        shared = contender.set_up()
+        x = model.tokens(ids) + model.positions(positions)
+        for block in model.blocks:
+            assert isinstance(block, Block)
+            qkv = block.qkv(x).unflatten(1, (3, block.heads, -1)).unbind(1)
+            out = contender.restore(contender.attend(*map(contender.arrange, qkv), shared))
+            x = x + block.mix(out.flatten(1))
+            x = x + block.mlp(x)
+        return _loss(model.head(x), labels)
+
+    return step
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum")
+
+
+def _train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: list[Step]) -> None:
+    for step in steps:
+        optimizer.zero_grad()
+        step(model).backward()
+        optimizer.step()
+
+
+def measure(workload: str, device: torch.device, seconds: float) -> dict[str, Any]:
+    on_gpu, dtype = device.type == "cuda", options.default_dtype(device)
+    tokens, width, layers, vocabulary = (16384, 1024, 8, 32000) if on_gpu else (1024, 128, 2, 256)
+    lengths = workloads.lengths_of(workload, STEPS * tokens)
+    size = -(-len(lengths) // STEPS)
+    heads = width // HEAD_SIZE
+
+    def batches(documents: list[int]) -> list[list[int]]:
+        return [documents[at : at + size] for at in range(0, len(documents), size)]
+
+    def packed(name: str) -> list[Step]:
+        cases = (
+            Case(workload, tuple(b), heads, heads, HEAD_SIZE, dtype, device)
+            for b in batches(lengths)
+        )
+        return [packed_step(CONTENDERS[name](case), vocabulary) for case in cases]
+
+    peer, ours = ("torch-varlen", "packattn-triton") if on_gpu else ("sdpa-loop", "packattn-torch")
+    ways = {
+        "padded": [padded_step(b, vocabulary, device) for b in batches(lengths)],
+        "length-sorted": [padded_step(b, vocabulary, device) for b in batches(sorted(lengths))],
+        "packed, torch's attention": packed(peer),
+        "packed, packattn": packed(ours),
+    }
+    torch.manual_seed(0)
+    model = GPT(vocabulary, width, heads, layers, max(lengths)).to(device, dtype)
+    with torch.no_grad():
+        losses = torch.stack([sum(step(model) for step in steps) for steps in ways.values()])
+    if not torch.allclose(losses, losses[0], rtol=2e-3 if on_gpu else 1e-5):
+        raise RuntimeError(f"the ways do not compute the same loss: {losses.tolist()}")
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    tasks = {name: partial(_train, model, optimizer, steps) for name, steps in ways.items()}
+    timings = timer.measure(tasks, device, seconds=seconds, cold=False)
+    rates = {name: sum(lengths) / timing.median for name, timing in timings.items()}
+    return {
+        "workload": workload,
+        "model": {"width": width, "layers": layers, "vocabulary": vocabulary},
+        "attention": {"torch": peer, "packattn": ours},
+        "padding": 1 - sum(lengths) / sum(len(b) * max(b) for b in batches(lengths)),
+        "tokens_per_second": rates,
+        "gain_from_packing": rates["packed, torch's attention"] / rates["padded"],
+        "gain_from_packattn": rates["packed, packattn"] / rates["packed, torch's attention"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workloads", nargs="+", default=["sst2", "alpaca", "gsm8k"])
+    parser.add_argument("--device")
+    parser.add_argument("--seconds", type=options.seconds, default=5.0)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    device = options.choose_device(arguments.device)
+    if arguments.json:
+        results.require_writable(arguments.json)
+    result = results.start("training step", "measured", device) | {"cases": []}
+    print(results.describe(result))
+    for workload in arguments.workloads:
+        result["cases"].append(case := measure(workload, device, arguments.seconds))
+        print(f"\n{workload}: {case['padding']:.0%} padding when padded")
+        for name, rate in case["tokens_per_second"].items():
+            print(f"  {name:26} {rate:10,.0f} tokens/s")
+        print(f"  Packing gives {case['gain_from_packing']:.2f} x,", end=" ")
+        print(f"and packattn's attention {case['gain_from_packattn']:.2f} x on top of that.")
+        if arguments.json:
+            results.write(arguments.json, result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""`packattn bench`: what it admits, what it counts and what it writes. No test asserts a speed."""
+
+import pytest
+import torch
+
+from packattn.bench import results, timer, workloads
+from packattn.bench.case import Case
+from packattn.bench.contenders import CONTENDERS
+from packattn.bench.contenders.sdpa import Loop
+from packattn.cli import main
+
+SMALL = ["bench", "--device", "cpu", "--tokens", "96", "--heads", "2", "--head-sizes", "8"]
+SMALL += ["--seconds", "0.01"]
+
+
+def run(tmp_path, *arguments):
+    path = tmp_path / "result.json"
+    status = main([*SMALL, "--json", str(path), *arguments])
+    return status, results.read(path)
+
+
+def test_every_contender_is_timed_or_explained(tmp_path, capsys):
+    status, result = run(tmp_path, "--workloads", "sst2", "--plot", str(tmp_path / "plot.png"))
+    rows = result["cases"][0]["contenders"]
+    assert status == 0
+    assert list(rows) == list(CONTENDERS)
+    timed = {name for name, row in rows.items() if row["status"] == "ok"}
+    assert timed == {"packattn-torch", "sdpa-padded", "sdpa-mask", "sdpa-loop"}
+    printed = capsys.readouterr().out
+    assert all(name in printed and rows[name]["reason"] for name in rows.keys() - timed)
+    assert result["versions"]["torch"] == torch.__version__
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+class Leaky(Loop):
+    def set_up(self):
+        return [self.case.tokens]
+
+
+class Broken(Loop):
+    def attend(self, *arguments):
+        raise RuntimeError("out of order")
+
+
+def test_a_wrong_or_broken_contender_is_not_timed_and_the_rest_go_on(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONTENDERS, "packattn-torch", Leaky)
+    monkeypatch.setitem(CONTENDERS, "flex", Broken)
+    names = "packattn-torch", "flex", "sdpa-loop"
+    status, result = run(tmp_path, "--workloads", "sst2", "--contenders", *names)
+    rows = result["cases"][0]["contenders"]
+    assert status == 1
+    assert [rows[name]["status"] for name in names] == ["wrong", "failed", "ok"]
+    assert "out of order" in rows["flex"]["reason"]
+
+
+@pytest.mark.parametrize("text", ["[24, 0]", "24\n24\n", "\ufefflength,count\r\n24,7\r\n\r\n"])
+def test_the_users_own_lengths(tmp_path, text):
+    (tmp_path / "lengths").write_text(text, encoding="utf-8")
+    _, result = run(tmp_path, "--lengths", str(tmp_path / "lengths"), "--contenders", "sdpa-loop")
+    assert [(case["documents"], case["longest"]) for case in result["cases"]] == [(4, 24)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("3\n-4\n", "line 2"), ("[3, 1.5]", "entry 2"), ("0\n", "no document")]
+)
+def test_a_bad_file_of_lengths(tmp_path, capsys, text, message):
+    (tmp_path / "lengths").write_text(text)
+    assert main([*SMALL, "--lengths", str(tmp_path / "lengths")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", workloads.QUANTILES)
+def test_draws_follow_their_summary_figures(name):
+    least, *_, most = quantiles = workloads.QUANTILES[name]
+    lengths = sorted(workloads.draw(name, 4000 * quantiles[3])[:-1])
+    assert least <= lengths[0] <= lengths[-1] <= most
+    assert lengths[len(lengths) // 2] == pytest.approx(quantiles[3], rel=0.06)
+
+
+def test_only_visible_pairs_count():
+    case = Case("two", (2, 3), 4, 1, 8, torch.bfloat16, torch.device("cpu"))
+    assert case.visible_pairs == 3 + 6
+    assert case.forward_work.flops + case.backward_work.flops == 14 * 8 * 9 * 4
+    assert case.forward_work.bytes == 5 * 4 * 8 * (4 + 4 / 4)
+
+
+def test_the_timer_interleaves_and_takes_the_median():
+    now, order = [0.0], []
+
+    def task(name, costs):
+        def run():
+            order.append(name)
+            now[0] += costs.pop(0)
+
+        return run
+
+    warm_ups = [1000, 1000]
+    tasks = {"a": task("a", [*warm_ups, 1, 2, 3, 4, 90]), "b": task("b", [*warm_ups, *[5] * 5])}
+    timings = timer.measure(tasks, torch.device("cpu"), seconds=0, cold=False, clock=lambda: now[0])
+    assert (timings["a"].low, timings["a"].median, timings["a"].high) == (2, 3, 4)
+    assert all({*order[at : at + 2]} == {"a", "b"} for at in range(0, len(order), 2))

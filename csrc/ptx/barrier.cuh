@@ -45,14 +45,12 @@ struct Mbarrier {
 };
 
 // Barrier 0 is that of __syncthreads.
-template <int kThreads>
-PACKATTN_DEVICE void sync_named(uint32_t barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+PACKATTN_DEVICE void sync_named(uint32_t barrier, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-template <int kThreads>
-PACKATTN_DEVICE void arrive_named(uint32_t barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+PACKATTN_DEVICE void arrive_named(uint32_t barrier, uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // TMA and wgmma reach shared memory by a path of their own, the async proxy. A thread that has

@@ -36,4 +36,18 @@ PACKATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// The inverse of `pack`.
+template <Element kElement>
+PACKATTN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (kElement == Element::kBf16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    float2 x;
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(x.x), "=f"(x.y)
+        : "r"(pair));
+    return x;
+  }
+}
+
 }  // namespace packattn::ptx

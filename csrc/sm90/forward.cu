@@ -1,11 +1,11 @@
 // The forward. A job is 128 query rows of one document and bundle, and a sweep over their keys.
 //
-// Thread roles (schedule.cuh). Warp 0 loads. Each worker holds 64 rows of Q and O in registers, and
+// Thread roles (schedule.cuh). Warp 0 loads, and warps 1 to 3 write the padding. Each worker holds 64 rows of Q and O in registers, and
 // takes the key tiles that those rows see two at a time. While it computes the softmax of one pair,
 // the tensor cores add the pair before it to O. An odd tile at the end takes a step of its own.
 //
-// Shared memory is one ring of 224 KB, and 1 KB for barriers and the mailbox. A buffer is two tiles,
-// so there are 7 at head size 128 and 14 at 64. Each job queues
+// Shared memory is one ring of 224 KB, and 1 KB for barriers and the mailbox. A buffer is two
+// tiles, so there are 7 at head size 128 and 14 at 64. Each job queues
 //   [Q of seat 0, Q of seat 1]  [K, V]  [K, V] ...
 //
 // Barriers are those of the ring and the mailbox; the workers never wait for each other. Q is
@@ -28,6 +28,8 @@ struct ForwardMaps {
 using ForwardSchedule = Schedule<EverySlot<kWorkers * kTileRows>>;
 
 namespace {
+
+constexpr int kPaddingWarps = kGroupWarps - 1;
 
 template <int kDim>
 struct Shared {
@@ -142,6 +144,9 @@ class ForwardSeat {
       start_output(weights, held);
       await_products<1>(scores);
       const PerRow factor = weigh(scores, tile);
+      // ptxas moves a wait for products to the top of its basic block, which would put the softmax
+      // after them. This returns at once, but it is a loop, and so it starts a new block.
+      next[1].full().wait(next[1].parity);
       await_output(weights, held);
       scale_rows(out_, factor);
       round_weights(weights, scores);
@@ -249,24 +254,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   typename Shared<kDim>::Jobs mailbox;
   const auto initialize = [&] {
     ring.initialize(kWorkerWarps);
-    mailbox.initialize(kWorkerWarps);
+    mailbox.initialize();
+  };
+  const auto load = [&](const Job& job) {
+    if (tokens_of(job, fold).begin >= job.slot.capacity) return;
+    mailbox.post(job);
+    load_job<kDim>(problem, maps, fold, job, ring);
+  };
+  const auto pad = [&](const Job& job) {
+    if (job.part > 0) return;  // The first bundle's job stands for the whole group.
+    const SlotRows<kDim> rows{problem, job.slot, job.kv_head};
+    pad_results<32 * kPaddingWarps>(problem, rows, rows.of_tokens(tokens_of(job, fold)),
+                                    threadIdx.x - 32);
+    __syncwarp();
   };
   const auto support = [&](int warp) {
-    if (warp > 0) return;
-    schedule.run(problem, mailbox, [&](const Job& job) {
-      if (tokens_of(job, fold).begin >= job.slot.capacity) return;
-      mailbox.post(job);
-      load_job<kDim>(problem, maps, fold, job, ring);
-    });
+    warp == 0 ? schedule.run(problem, mailbox, load) : mailbox.for_each(pad);
   };
   const auto work = [&](int seat) {
     mailbox.for_each([&](const Job& job) {
       ForwardSeat<kElement, kDim>(problem, fold, job, seat, ring).run();
       seat ^= 1;
-      if (job.part > 0) return;  // The first bundle writes the padding of the whole group.
-      const SlotRows<kDim> rows{problem, job.slot, job.kv_head};
-      pad_results<kWorkerThreads>(problem, rows, rows.of_tokens(tokens_of(job, fold)),
-                                  threadIdx.x - kGroupThreads);
     });
   };
   run_roles(initialize, support, work);

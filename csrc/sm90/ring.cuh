@@ -2,8 +2,8 @@
 //
 // Every warp keeps its own position. A buffer has two mbarriers: `full` completes when its contents
 // have landed, and `empty` when every reader has released it. A wait can only tell odd phases from
-// even ones, so no reader may lap or be lapped: each takes and releases every buffer, in order, even
-// those that it has no use for.
+// even ones, so no reader may lap or be lapped: each takes and releases every buffer, in order,
+// even those that it has no use for.
 #pragma once
 
 #include "ptx/memory.cuh"
@@ -44,11 +44,16 @@ class Ring {
     }
   }
 
+  // The buffer that is `count` after the next one, for a count of at most a lap.
+  PACKATTN_DEVICE Buffer ahead(uint32_t count) const {
+    const uint32_t index = next_.index + count;
+    return index < kCount ? Buffer{index, next_.parity} : Buffer{index - kCount, next_.parity ^ 1};
+  }
+
   // The next buffer, whatever its state.
   PACKATTN_DEVICE Buffer advance() {
     const Buffer buffer = next_;
-    next_ = buffer.index + 1 < kCount ? Buffer{buffer.index + 1, buffer.parity}
-                                      : Buffer{0, buffer.parity ^ 1};
+    next_ = ahead(1);
     return buffer;
   }
 

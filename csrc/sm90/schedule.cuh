@@ -37,7 +37,7 @@ struct Job {
 
 constexpr int kMailboxJobs = 4;
 
-// Its barriers follow its jobs.
+// Every warp but the loader reads every job. The barriers lie after the jobs.
 template <uint32_t kStart>
 class Mailbox {
   static constexpr uint32_t kJobBytes = 32;
@@ -47,7 +47,7 @@ class Mailbox {
  public:
   static constexpr uint32_t kEnd = Jobs::kBarriersEnd;
 
-  static PACKATTN_DEVICE void initialize(int reading_warps) { Jobs::initialize(reading_warps); }
+  static PACKATTN_DEVICE void initialize() { Jobs::initialize(kThreads / 32 - 1); }
 
   PACKATTN_DEVICE void post(const Job& job) {
     jobs_.post([&](auto buffer) {

@@ -134,6 +134,11 @@ int cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsign
   return cudaGetDriverEntryPoint(symbol, function, flags, missing);
 }
 
+int cudaMemsetAsync(void* address, int byte, size_t count, void* /*stream*/) {
+  std::memset(address, byte, count);
+  return kSuccess;
+}
+
 int cudaGetDevice(int* device) { return *device = 0, kSuccess; }
 int cudaSetDevice(int) { return kSuccess; }
 int cudaDeviceSynchronize() { return kSuccess; }

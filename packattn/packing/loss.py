@@ -44,7 +44,7 @@ class StepLoss:
     with no target has a loss of 0.
 
     Args:
-        batches: All of this rank's batches for the step, from `Collator`.
+        batches: All of this rank's batches for the step, from `Collator` or `split_batch`.
         average: "token" weighs every target alike. "document" takes each document's mean, and then
             the mean over the documents that have a target.
         shift: False for labels that the logits at the same token predict.
@@ -68,21 +68,22 @@ class StepLoss:
         if not isinstance(batches, Sequence) or not batches:
             raise TypeError("batches must be a list of the step's batches, with at least one")
         self._average, self._shift = average, shift
-        self.count = torch.stack([self._shares(batch).sum() for batch in batches]).sum().round()
+        self.count = torch.stack([self._shares(batch).sum() for batch in batches]).sum()
         self._ranks = 1
         if dist.is_available() and dist.is_initialized():
             if self.count.device.type == "cpu" and dist.get_backend(group) == "nccl":
                 self.count = self.count.cuda()
             dist.all_reduce(self.count, group=group)
             self._ranks = dist.get_world_size(group)
+        self.count = self.count.round()
 
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
         """This batch's part of the step's cross entropy.
 
         `logits` is `[rows, length, classes]`, or `[documents, classes]` for labels of documents.
         """
-        labels = batch["labels"]
-        losses = token_losses(logits, labels, shift=self._shift and not _of_documents(batch))
+        labels, shift = self._labels(batch)
+        losses = token_losses(logits, labels, shift=shift)
         return (losses * self.weights(batch).to(losses)).sum()
 
     def weights(self, batch: Batch) -> Tensor:
@@ -92,24 +93,41 @@ class StepLoss:
 
     def _shares(self, batch: Batch) -> Tensor:
         """Weights that add up to 1 for each thing that is averaged over."""
-        labels: Tensor = batch["labels"]
+        labels, shift = self._labels(batch)
         precise = torch.float32 if labels.device.type == "mps" else torch.float64
         targets = labels != IGNORE
         if _of_documents(batch):
             return (targets.flatten(1).any(1) if labels.ndim > 1 else targets).to(precise)
-        if self._shift:
+        if shift:
             targets[..., 0] = False
         if self._average == "token":
             return targets.to(precise)
-        if "seq_idx" not in batch:
-            raise ValueError("average='document' needs the batch's seq_idx, which Collator gives")
-        # Renumbered by runs, so that numbers may restart in each row and skip empty documents.
-        starts = F.pad(batch["seq_idx"].diff() != 0, (1, 0), value=True)
-        document = starts.flatten().cumsum(0) - 1
-        shares = targets.flatten().to(precise)
-        counts = torch.zeros_like(shares).index_add(0, document, shares)
-        return (shares / counts[document].clamp(min=1)).view(labels.shape)
+        counts: Tensor | None = batch.get("targets_in_document")  # which may span ranks
+        if counts is None:
+            if "seq_idx" not in batch:
+                raise ValueError("average='document' needs seq_idx, which Collator gives")
+            counts = targets_in_document(targets, batch["seq_idx"])
+        return targets.to(precise) / counts.clamp(min=1)
+
+    def _labels(self, batch: Batch) -> tuple[Tensor, bool]:
+        """The labels, and whether they are still to be shifted."""
+        if "shift_labels" not in batch:
+            return batch["labels"], self._shift and not _of_documents(batch)
+        if not self._shift:
+            raise ValueError("shift=False cannot be honoured for a batch that has shift_labels")
+        return batch["shift_labels"], False
+
+
+def targets_in_document(targets: Tensor, seq_idx: Tensor) -> Tensor:
+    """For each token, how many targets its document has."""
+    # Renumbered by runs, so that numbers may restart in each row and skip empty documents.
+    starts = F.pad(seq_idx.diff() != 0, (1, 0), value=True)
+    document = starts.flatten().cumsum(0) - 1
+    counts = torch.zeros_like(document).index_add(0, document, targets.flatten().long())
+    return counts[document].view(targets.shape)
 
 
 def _of_documents(batch: Batch) -> bool:
-    return "input_ids" in batch and bool(batch["labels"].shape != batch["input_ids"].shape)
+    if "labels" not in batch or "input_ids" not in batch:
+        return False
+    return bool(batch["labels"].shape != batch["input_ids"].shape)

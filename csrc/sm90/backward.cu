@@ -1,4 +1,5 @@
-// The backward. plan.cuh has its jobs, and buffers.cuh its shared memory. No block waits for another.
+// The backward. plan.cuh has its jobs, and buffers.cuh its shared memory. No block waits for
+// another.
 //
 // Thread roles (schedule.cuh).
 //   warp 0         loads
@@ -172,9 +173,12 @@ void backward(const Backward& problem, const Device& device) {
   const uint32_t head_bytes = problem.dim * kElementBytes, token_bytes = problem.heads * head_bytes;
   const Strided out{problem.out, int64_t{problem.row_length.value} * token_bytes, token_bytes,
                     head_bytes};
-  BackwardMaps maps{map_queries(problem, problem.q, fold), map_keys(problem, problem.k),
-                    map_keys(problem, problem.v),          map_queries(problem, out, fold),
-                    map_queries(problem, problem.d_out, fold), {}};
+  BackwardMaps maps{map_queries(problem, problem.q, fold),
+                    map_keys(problem, problem.k),
+                    map_keys(problem, problem.v),
+                    map_queries(problem, out, fold),
+                    map_queries(problem, problem.d_out, fold),
+                    {}};
   if (workspace.sums) {
     maps.sums =
         map_matrix(workspace.sums, Workspace::pieces(problem), kPieceFloats, problem.dim / kPiece);

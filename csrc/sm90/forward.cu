@@ -1,8 +1,9 @@
 // The forward. A job is 128 query rows of one document and bundle, and a sweep over their keys.
 //
-// Thread roles (schedule.cuh). Warp 0 loads, and warps 1 to 3 write the padding. Each worker holds 64 rows of Q and O in registers, and
-// takes the key tiles that those rows see two at a time. While it computes the softmax of one pair,
-// the tensor cores add the pair before it to O. An odd tile at the end takes a step of its own.
+// Thread roles (schedule.cuh). Warp 0 loads, and warps 1 to 3 write the padding. Each worker holds
+// 64 rows of Q and O in registers, and takes the key tiles that those rows see two at a time. While
+// it computes the softmax of one pair, the tensor cores add the pair before it to O. An odd tile at
+// the end takes a step of its own.
 //
 // Shared memory is one ring of 224 KB, and 1 KB for barriers and the mailbox. A buffer is two
 // tiles, so there are 7 at head size 128 and 14 at 64. Each job queues
@@ -129,7 +130,7 @@ class ForwardSeat {
   }
 
   PACKATTN_DEVICE void attend_pairs(Range tiles) {
-    Piece scores[2][kTilePieces];
+    Piece scores[2][kTilePieces] = {};
     ptx::Fragment weights[2][kTilePieces];
     Buffer held[2] = {ring_.take(), ring_.take()};
     start_scores(scores, held);
@@ -158,7 +159,7 @@ class ForwardSeat {
 
   template <int kPieces>
   PACKATTN_DEVICE void attend_one(Range keys) {
-    Piece scores[1][kPieces];
+    Piece scores[1][kPieces] = {};
     ptx::Fragment weights[1][kPieces];
     const Buffer held[1] = {ring_.take()};
     start_scores(scores, held);
@@ -210,18 +211,8 @@ class ForwardSeat {
 
   template <int kTiles, int kPieces>
   PACKATTN_DEVICE PerRow exponentiate(Piece (&scores)[kTiles][kPieces]) {
-    const float scale_log2 = fabsf(problem_.scale_log2);
-    PerRow highest = OnlineSoftmax::nothing_observed();
-#pragma unroll
-    for (int n = 0; n < kTiles * kPieces; ++n) {
-      OnlineSoftmax::observe(scores[n / kPieces][n % kPieces], highest);
-    }
-    const PerRow factor = softmax_.advance(highest, scale_log2);
-#pragma unroll
-    for (int n = 0; n < kTiles * kPieces; ++n) {
-      softmax_.weigh(scores[n / kPieces][n % kPieces], scale_log2);
-    }
-    return factor;
+    auto& side_by_side = reinterpret_cast<Piece(&)[kTiles * kPieces]>(scores);
+    return softmax_.weigh(side_by_side, fabsf(problem_.scale_log2));
   }
 
   template <int kTiles, int kPieces>

@@ -73,7 +73,7 @@ class KeySeat {
     }
     if (duty != Duty::kMakeDq) return buffer.release();
 
-    Piece d_q[kDimPieces];
+    Piece d_q[kDimPieces] = {};
     make_d_q(d_q, buffer, both);
     buffer.release();
     if (plan_.is_summed) return add_to_sums(d_q, queries);
@@ -83,7 +83,7 @@ class KeySeat {
   template <int kPieces>
   PACKATTN_DEVICE void add_box(const Box& queries, QueryBuffer buffer, Duty duty) {
     constexpr int kFirstPiece = kTilePieces - kPieces;
-    Piece weights[kPieces], d_weights[kPieces];
+    Piece weights[kPieces] = {}, d_weights[kPieces] = {};
     begin_products();
     start_dots<kElement>(weights, held(seat_).k(), buffer.q());
     ptx::wgmma_commit();
@@ -126,7 +126,8 @@ class KeySeat {
     await_products<0>(d_v_, d_k_, rounded, d_scores);
   }
 
-  // A narrow step leaves the first columns as they were. They only reach rows of dQ that are dropped.
+  // A narrow step leaves the first columns as they were. They only reach rows of dQ that are
+  // dropped.
   template <int kPieces>
   PACKATTN_DEVICE void publish(const ptx::Fragment (&d_scores)[kPieces], QueryBuffer buffer,
                                Duty duty) const {

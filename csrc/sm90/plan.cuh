@@ -2,8 +2,8 @@
 //
 // Each span of 128 tokens and key head has two jobs:
 //   keys      dK and dV of the span. Every box of queries that sees it goes by, in four matmuls. A
-//             fifth gives dQ, if the box is local: if it sees no key outside the span. It also gives
-//             a part of dQ, to be added up, if the document is in the workspace.
+//             fifth gives dQ, if the box is local: if it sees no key outside the span. It also
+//             gives a part of dQ, to be added up, if the document is in the workspace.
 //   queries   dQ of the span's other boxes, two at a time, in three matmuls.
 #pragma once
 
@@ -73,7 +73,8 @@ class Plan {
     return !span_.empty() && !is_summed && !is_local(span_);
   }
 
-  // Calls `visit(sweep, bundle)` for each two boxes of the span, of which at least one is not local.
+  // Calls `visit(sweep, bundle)` for each two boxes of the span, of which at least one is not
+  // local.
   template <typename Visit>
   PACKATTN_DEVICE void for_each_sweep(Visit visit) const {
     const int step = fold_.tile_tokens();

@@ -70,7 +70,7 @@ class QuerySeat {
 
   template <int kPieces>
   PACKATTN_DEVICE void add_keys(Range keys, KeyBuffer buffer) {
-    Piece weights[kPieces], d_weights[kPieces];
+    Piece weights[kPieces] = {}, d_weights[kPieces] = {};
     begin_products(q_, d_out_);
     start_dots<kElement>(weights, q_, buffer.k());
     ptx::wgmma_commit();

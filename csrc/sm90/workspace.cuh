@@ -30,7 +30,8 @@ class Workspace {
 
   static int64_t pieces(const Problem& problem) {
     const Fold fold(problem.group.value);
-    const int64_t boxes = int64_t{first_box(problem.tokens, fold.log2)} * problem.heads >> fold.log2;
+    const int64_t boxes =
+        int64_t{first_box(problem.tokens, fold.log2)} * problem.heads >> fold.log2;
     return boxes * kTilePieces * problem.dim / kPiece;
   }
 
@@ -40,7 +41,9 @@ class Workspace {
     delta = sums + pieces(problem) * kPieceFloats;
   }
 
-  PACKATTN_DEVICE bool holds(const Slot& slot) const { return sums && slot.length >= kLongDocument; }
+  PACKATTN_DEVICE bool holds(const Slot& slot) const {
+    return sums && slot.length >= kLongDocument;
+  }
 
   // The first of this warp's pieces of a box.
   template <int kDim>

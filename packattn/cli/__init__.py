@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "compare each usable backend with dense attention on this machine",
     "bench": "time forward and backward beside every peer that is installed",
     "pack": "report what packing saves on a data set, and write the packs",
+    "verify": "see whether a transformers model keeps packed documents apart",
 }
 
 

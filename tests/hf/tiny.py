@@ -1,9 +1,81 @@
 """Tiny models and a tokenizer, built with no download."""
 
+import copy
+
 import tokenizers
+import torch
 import transformers
 
-VOCABULARY = 64
+import packattn.hf  # noqa: F401
+
+VOCABULARY = 128
+WINDOW = 5
+
+# Whichever of these a config has, it gets.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    32: "hidden_size n_embd d_model emb_dim embed_dim embedding_size word_embed_proj_dim "
+    "attention_hidden_size lru_width input_embedding_size output_embedding_size",
+    48: "intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim "
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size dim_ff mlp_intermediate_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank",
+    8: "head_dim d_head kv_channels qk_nope_head_dim qk_rope_head_dim rotary_dim global_head_dim "
+    "hidden_size_per_layer_input swa_head_dim",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k eos_token_id",
+    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    0: "pad_token_id num_kv_shared_layers",
+    12: "v_head_dim",
+    256: "max_position_embeddings n_positions",
+    WINDOW: "sliding_window",
+    2 * WINDOW: "local_attention",
+}
+_SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+
+
+def config(model_type, **changes):
+    return _shrink(transformers.AutoConfig.for_model(model_type), changes)
+
+
+def _shrink(default, changes):
+    known = default.to_dict()
+    values = {name: size for name, size in _SIZE_OF.items() if name in known}
+    if "qk_rope_head_dim" in known:  # latent attention has no grouped heads
+        values["num_key_value_heads"] = 4
+    for name, value in known.items():
+        if name.endswith(("layer_types", "block_type")) and isinstance(value, list):
+            values[name] = [*dict.fromkeys(value), *value * 4][:4]  # some of each kind
+        elif name in default.sub_configs and getattr(default, name) is not None:
+            values[name] = _shrink(getattr(default, name), {}).to_dict()
+    return type(default)(**values | changes)
+
+
+def model(model_type, attention="packattn", kind="CausalLM", **changes):
+    """In evaluation mode, and with the same weights whatever its attention."""
+    return build(config(model_type, **changes), attention, kind)
+
+
+def build(settings, attention, kind="CausalLM"):
+    torch.manual_seed(0)
+    auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
+    built = auto.from_config(copy.deepcopy(settings), attn_implementation=attention).float()
+    with torch.no_grad():  # large enough that positions matter, and no branch starts at zero
+        for parameter in built.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return built.eval()
+
+
+def documents(lengths=(7, 1, 19, 12)):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(5, VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def alone(built, documents, **arguments):
+    """The logits of each document run by itself, end to end."""
+    return torch.cat([built(input_ids=ids[None], **arguments).logits[0] for ids in documents])
 
 
 def tokenizer():

@@ -3,7 +3,7 @@
 
 #include <cute/tensor.hpp>
 
-namespace {
+namespace calibration {
 
 using namespace cute;
 
@@ -167,7 +167,9 @@ __global__ void run_copy(const float* from, float* to, float* seen) {
   tma_store_wait<0>();
 }
 
-}  // namespace
+}  // namespace calibration
+
+using namespace calibration;
 
 #define PRODUCT(name, ...) \
   extern "C" int name(void* a, void* b, float* c) { return launch(__VA_ARGS__, a, b, c); }

@@ -9,7 +9,7 @@
 
 #include "cutlass/device_kernel.h"
 
-namespace {
+namespace calibration {
 
 using namespace cutlass;
 using cute::_1, cute::_128, cute::_64, cute::Shape;
@@ -28,7 +28,9 @@ using Mainloop =
                                         gemm::KernelTmaWarpSpecializedPingpong>::CollectiveOp;
 using Gemm = gemm::kernel::GemmUniversal<Shape<int, int, int>, Mainloop, Epilogue>;
 
-}  // namespace
+}  // namespace calibration
+
+using namespace calibration;
 
 // A is [m, k], B is [n, k] and C is [m, n]. With few multiprocessors, each block takes many tiles.
 extern "C" int pingpong(bfloat16_t* a, bfloat16_t* b, bfloat16_t* c, int m, int n, int k) {

@@ -1,0 +1,144 @@
+"""Code that others wrote gives the right numbers, and our kernels use nothing that it does not.
+
+An emulator and a kernel from one author can share a misreading of the manual. Triton's compiler,
+CuTe and CUTLASS are known to work on the hardware. A check that fired on them would fail here too.
+"""
+
+import re
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+import emulator
+import packattn
+from emulator import ptx, triton_driver
+from emulator.program import Program
+from tests.emulator import cute_products, triton_rows
+from tests.emulator.scalar_models import MODELS
+from tests.emulator.triton_products import PRODUCTS, Product
+
+triton_product = cache(Product.run)
+triton_statistics = cache(triton_rows.run)
+
+
+@cache
+def cute_kernel(name):
+    return cute_products.KERNELS[name](name)
+
+
+@pytest.mark.parametrize("product", PRODUCTS, ids=str)
+def test_triton_product_is_exact(product):
+    result, expected, launch = triton_product(product)
+    assert torch.equal(result, expected)
+    used = " ".join(forms(launch.executed))
+    assert ("wgmma" if product.arch == "sm_90" else "mma.sync") in used
+    assert ("bulk.tensor" in used) == product.feed.startswith("tma")
+    if (product.arch, product.feed) == ("sm_90", "registers"):
+        assert "A in registers" in used
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_triton_reductions_match_torch(arch):
+    for result, expected in triton_statistics(arch)[0]:
+        torch.testing.assert_close(result, expected, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", cute_products.KERNELS)
+def test_cute_kernel_is_exact(name):
+    result, expected, _ = cute_kernel(name)
+    assert torch.equal(result, expected)
+
+
+def test_every_swizzle_is_calibrated_in_every_use():
+    assert len({layout for launch in calibration() for layout in launch.layouts}) == 6 * 4
+
+
+@pytest.mark.parametrize(
+    ("index", "removed", "error"),
+    [
+        (0, r"bar\.sync", (emulator.RaceError, emulator.AsyncError)),
+        (2, r"bar\.sync", emulator.RaceError),
+        (0, r"cp\.async\.wait_group", emulator.AsyncError),
+        (6, r"wgmma\.wait_group", emulator.AsyncError),
+        (8, r"fence\.proxy", emulator.AsyncError),
+        (15, r"mbarrier\.arrive", emulator.DeadlockError),
+        (15, r"cp\.async\.bulk\.wait_group", emulator.AsyncError),
+    ],
+)
+def test_triton_product_fails_without_its_synchronisation(index, removed, error):
+    entry = triton_product(PRODUCTS[index])[2].program.entry
+    text, count = re.subn(rf"(@!?%\w+\s+)?{removed}[^;]*;", "", entry.module.text)
+    assert count
+    broken = Program(ptx.Module(text).entries[entry.name])
+    with mock.patch.object(triton_driver, "_program", lambda *_: broken), pytest.raises(error):
+        PRODUCTS[index].run()
+
+
+def forms(statements):
+    """Opcodes, less the spellings and hints that change nothing in what an instruction does."""
+    result = set()
+    for statement in statements:
+        form = re.sub(r"::(cta|cluster)|\.L[12]::\w+|\.(tile|nc|ca|cg|uni)\b", "", statement.opcode)
+        if form.startswith("wgmma.mma_async"):
+            in_registers = len(statement.operands[1].terms) > 1
+            negates = any(operand.terms != ("1",) for operand in statement.operands[4:6])
+            form = re.sub(r"n\d+k", "nNk", form) + ", A in registers" * in_registers
+            form += ", negated" * negates
+        if form.startswith(("ld.", "st.")):
+            form = re.sub(r"\.[usf](32|64)$|\.u(8|16)$", lambda m: f".b{m[1] or m[2]}", form)
+        result.add(form)
+    return result
+
+
+def calibration():
+    return [
+        *(triton_product(product)[2] for product in PRODUCTS),
+        *(triton_statistics(arch)[1] for arch in ("sm_80", "sm_90")),
+        *(cute_kernel(name)[2] for name in cute_products.KERNELS),
+    ]
+
+
+# Forms that our kernels may use although no calibration kernel executes them, and why.
+EXCEPTIONS = {
+}
+
+
+@pytest.mark.targets(only=["emulated"])
+def test_our_kernels_use_only_calibrated_forms(subject, gpu):
+    attend(subject)
+    assert uncalibrated(gpu.launches) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.targets(only=["emulated"], without=["cuda"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_every_option_uses_only_calibrated_forms(target, gpu, dtype):
+    numbers = {"alibi_slopes": torch.ones(2), "sinks": torch.ones(2), "softcap": 5.0}
+    attend(target.subject(dtype), window=(9, 0), dropout_p=0.1, **numbers)
+    assert uncalibrated(gpu.launches) == set()
+
+
+def attend(subject, **options):
+    q, k, v = (
+        torch.ones(800, heads, subject.dim, dtype=subject.dtype, requires_grad=True)
+        for heads in (subject.heads, subject.kv_heads, subject.kv_heads)
+    )
+    offsets = [0, 9, 800]
+    for deterministic in True, False:
+        out = packattn.attention(
+            q, k, v, offsets, backend=subject.backend, deterministic=deterministic, **options
+        )
+        out.backward(out)
+
+
+def uncalibrated(launches):
+    """A scalar instruction has no layout to misread. It may be held to a model instead."""
+    assert launches
+    known = forms(statement for launch in calibration() for statement in launch.executed)
+    known |= {model.opcode for model in MODELS}
+    used = forms(s for launch in launches for s in launch.program.entry.body.statements)
+    return {
+        form for form in used - known if not any(re.fullmatch(p, form) for p in EXCEPTIONS)
+    }

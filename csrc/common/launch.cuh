@@ -1,15 +1,10 @@
 // The host's side of a launch: choosing the instantiation, and starting it.
 #pragma once
 
-#include <type_traits>
-
 #include "common/problem.h"
 #include "common/status.h"
 
 namespace packattn {
-
-template <auto kValue>
-using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 // Calls `body(element, dim)` with the problem's element type and head size as constants.
 template <typename Body>

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace packattn {
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 enum class Element { kBf16, kFp16 };
 

@@ -17,20 +17,19 @@ PACKATTN_DEVICE void exponentiate(Piece& scores, float scale_log2, PerRow shift)
   for (int e = 0; e < 8; ++e) scores.x[e] = ptx::exp2(fmaf(scores.x[e], scale_log2, -shift.of(e)));
 }
 
-// The forward's running state. For each tile of keys: `observe` every piece of scores, `advance`,
-// then `weigh` every piece. Hidden scores are minus infinity, and `scale_log2` must be positive.
+// The forward's running state.
 class OnlineSoftmax {
  public:
-  static PACKATTN_DEVICE PerRow nothing_observed() { return {-INFINITY, -INFINITY}; }
-
-  static PACKATTN_DEVICE void observe(const Piece& scores, PerRow& highest) {
+  // Turns the next scores into weights, and returns the factor for all that was weighed before.
+  // Hidden scores are minus infinity, and `scale_log2` must be positive.
+  template <int kCount>
+  PACKATTN_DEVICE PerRow weigh(Piece (&scores)[kCount], float scale_log2) {
+    PerRow highest{-INFINITY, -INFINITY}, factor;
 #pragma unroll
-    for (int e = 0; e < 8; ++e) highest.of(e) = fmaxf(highest.of(e), scores.x[e]);
-  }
-
-  // Returns the factor for everything that was weighed before.
-  PACKATTN_DEVICE PerRow advance(PerRow highest, float scale_log2) {
-    PerRow factor;
+    for (int n = 0; n < kCount; ++n) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) highest.of(e) = fmaxf(highest.of(e), scores[n].x[e]);
+    }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float shift = fmaxf(shift_.half[h], ptx::quad_max(highest.half[h]) * scale_log2);
@@ -38,13 +37,13 @@ class OnlineSoftmax {
       shift_.half[h] = shift;
       sum_.half[h] *= factor.half[h];
     }
-    return factor;
-  }
-
-  PACKATTN_DEVICE void weigh(Piece& scores, float scale_log2) {
-    exponentiate(scores, scale_log2, shift_);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) sum_.of(e) += scores.x[e];
+    for (int n = 0; n < kCount; ++n) {
+      exponentiate(scores[n], scale_log2, shift_);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sum_.of(e) += scores[n].x[e];
+    }
+    return factor;
   }
 
   struct Result {
@@ -77,28 +76,24 @@ PACKATTN_DEVICE void differentiate(Piece& d_weights, const Piece& weights, PerRo
 
 // rowsum(P * dP) for rows whose keys are all at hand. It equals rowsum(dO * O) without reading O.
 // Dividing by rowsum(P) cancels the rounding of the LSE, which grows with the scores.
-class WeightedMean {
- public:
-  PACKATTN_DEVICE void add(const Piece& weights, const Piece& values) {
+template <int kCount>
+PACKATTN_DEVICE PerRow weighted_mean(const Piece (&weights)[kCount],
+                                     const Piece (&values)[kCount]) {
+  PerRow total{}, weight{}, mean;
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      total_.of(e) = fmaf(weights.x[e], values.x[e], total_.of(e));
-      weight_.of(e) += weights.x[e];
+      total.of(e) = fmaf(weights[n].x[e], values[n].x[e], total.of(e));
+      weight.of(e) += weights[n].x[e];
     }
   }
-
-  PACKATTN_DEVICE PerRow finish() const {
-    PerRow mean;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const float weight = fmaxf(ptx::quad_sum(weight_.half[h]), FLT_MIN);
-      mean.half[h] = ptx::quad_sum(total_.half[h]) * ptx::reciprocal(weight);
-    }
-    return mean;
+  for (int h = 0; h < 2; ++h) {
+    const float sum = fmaxf(ptx::quad_sum(weight.half[h]), FLT_MIN);
+    mean.half[h] = ptx::quad_sum(total.half[h]) * ptx::reciprocal(sum);
   }
-
- private:
-  PerRow total_{0, 0}, weight_{0, 0};
-};
+  return mean;
+}
 
 }  // namespace packattn

@@ -90,10 +90,11 @@ PACKATTN_DEVICE Work find_work(const Problem& problem, Numbering numbering, int 
         probe <= problem.slots && numbering(read_offset(problem, probe), probe) <= tile_number;
     index += max(__popc(ptx::ballot(reached)) - 1, 0) * step;
   }
-  Slot slot = read_slot(problem, index);
+  const Slot slot = read_slot(problem, index);
   const int tile = tile_number - numbering(slot.offset, index);
-  if (tile < 0) slot = {};  // The first offset is not 0.
-  return {{ptx::uniform(slot.offset), ptx::uniform(slot.length), ptx::uniform(slot.capacity)},
+  const bool is_owned = tile >= 0;  // unless the first offset is not 0
+  return {{ptx::uniform(slot.offset), ptx::uniform(is_owned ? slot.length : 0),
+           ptx::uniform(is_owned ? slot.capacity : 0)},
           ptx::uniform(max(tile, 0))};
 }
 

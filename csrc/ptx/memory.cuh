@@ -49,8 +49,7 @@ PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
                "r"(x.z), "r"(x.w));
 }
 
-// The four below take a predicate. Given a branch that lanes disagree on, ptxas may lose sight of
-// the warp being whole, and then guards every later shuffle and gives up its uniform registers.
+// These four take a predicate, so that the ragged end of a document costs no divergent branch.
 PACKATTN_DEVICE float load_global_4(const float* address, bool present, float absent) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
                : "+f"(absent)

@@ -23,6 +23,14 @@ PACKATTN_DEVICE int uniform(int x) { return __reduce_max_sync(kAllLanes, x); }
 
 PACKATTN_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
+// A barrier for the block, after which `own_warp` is read anew. That ends the life of all that was
+// derived from it. Otherwise ptxas keeps the addresses and masks of one part of a loop in registers
+// through the next, where the accumulators leave no room, and spills.
+PACKATTN_DEVICE void barrier(int& own_warp) {
+  __syncthreads();
+  own_warp = warp();
+}
+
 PACKATTN_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 
 // A quad is the four lanes that hold one row of an accumulator.

@@ -34,11 +34,10 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
       const Map map = this->map_of(row);
       const Seen seen = map.row(this->member(), this->team() * kStepPieces);
       ptx::wait_for_copies<0>();
-      this->barrier();
-      if (seen.is_plain()) {
-        score(Seen::plain(), row, statistics);
-      } else if (seen.count) {
-        score(seen, row, statistics);
+      ptx::barrier(this->warp_);
+      if (seen.count) {
+        with_count(seen.count,
+                   [&](auto count) { score<decltype(count)::value>(seen, row, statistics); });
       }
       this->add_step(map, later_rows);
       statistics = load_statistics(later_rows);
@@ -48,7 +47,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
         add_d_q(map.seen >> 8 * first_row_piece(), row);
       }
     }
-    this->barrier();
+    ptx::barrier(this->warp_);
     this->store_sums();
   }
 
@@ -66,15 +65,16 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
     return {{x.x, x.y}, {x.z, x.w}};
   }
 
+  template <int kCount>
   PACKATTN_DEVICE void score(Seen seen, int row, const Statistics& statistics) const {
-    Piece weights[kStepPieces] = {}, d_weights[kStepPieces] = {};
-    this->compute_weights(weights, seen, this->own_row(row), statistics.lse_log2);
-    this->compute_d_weights(d_weights, seen);
-    seen.for_each([&](int n) {
+    Piece weights[kCount] = {}, d_weights[kCount] = {};
+    this->compute_scores(weights, seen, row);
+    this->compute_weights(weights, d_weights, seen, statistics.lse_log2);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
       differentiate(d_weights[n], weights[n], statistics.delta);
-      this->publish(seen.first + n, round_piece<kElement>(weights[n]),
-                    round_piece<kElement>(d_weights[n]));
-    });
+      this->publish(kDScores + seen.first + n, round_piece<kElement>(d_weights[n]));
+    }
   }
 
   // `seen` is the step's map, from this warp's first row piece on.
@@ -92,7 +92,7 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
       for (int m = 0; m < kRowPieces; ++m) {
         if (!(seen >> (8 * m + n) & 1)) continue;
         const int team = n / kStepPieces;
-        const ptx::Fragment piece = d_scores(team * kStepPieces + m, kStepPieces + n % kStepPieces);
+        const ptx::Fragment piece = d_scores(team * kStepPieces + m, kDScores + n % kStepPieces);
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) multiply_piece<kElement>(d_q[m][c], piece, columns[c]);
       }

@@ -14,8 +14,8 @@
 //
 // Barriers. K and V have one buffer each, and each loads while the other is in use. Q and the first
 // tiles of both are requested at once, which is all that a short document has.
-//   1. K has landed, and nobody reads V any more.   Request V.        S = Q K^T
-//   2. V has landed, and nobody reads K any more.   Request next K.   Softmax, O += P V
+//   1. K has landed, and nobody reads V any more.   Request V.        S = Q K^T, softmax
+//   2. V has landed, and nobody reads K any more.   Request next K.   O += P V
 
 #include "common/launch.cuh"
 #include "common/mask.cuh"
@@ -43,42 +43,43 @@ class ForwardBlock {
   PACKATTN_DEVICE void run() {
     Range keys = mask_.keys_of_any(rows_.tokens(range_from(first_row_, kRows)));
     keys.begin &= -kPiece;
-    const KeyRows k = rows_.keys(problem_.k), v = rows_.keys(problem_.v);
-    const Range plain = mask_.keys_of_all(tokens(0)) & mask_.keys_of_all(tokens(1));
 
     request_queries();
-    request_keys(k_, k, keys.begin, keys.end);
-    request_keys(v_, v, keys.begin, keys.end);
+    request_keys(k_, problem_.k, keys.begin, keys.end);
+    request_keys(v_, problem_.v, keys.begin, keys.end);
     ptx::wait_for_copies<1>();
     if (problem_.scale_log2 < 0) negate_queries();
-    __syncthreads();
+    ptx::barrier(warp_);
 
     for (int key = keys.begin;;) {
       const Range tile = range_from(key, kKeys);
-      const bool is_plain = plain.holds(tile), is_last = tile.end >= keys.end;
-      Piece scores[kOwnPieces][kKeyPieces] = {};
+      const bool is_plain =
+          (mask_.keys_of_all(tokens(0)) & mask_.keys_of_all(tokens(1))).holds(tile);
+      const bool is_last = tile.end >= keys.end;
+      ptx::Fragment weights[kOwnPieces][kKeyPieces] = {};
       if (is_plain) {
-        multiply<kElement, kDimPieces>(scores, left(q_), right_transposed(k_));
+        weigh_plain(weights);
       } else {
 #pragma unroll
-        for (int m = 0; m < kOwnPieces; ++m) score_edge(m, tile, scores[m]);
+        for (int m = 0; m < kOwnPieces; ++m) weigh_edge(weights[m], m, tile);
       }
 
       ptx::wait_for_copies<0>();
-      __syncthreads();
-      if (!is_last) request_keys(k_, k, tile.end, keys.end);
+      ptx::barrier(warp_);
+      if (!is_last) request_keys(k_, problem_.k, tile.end, keys.end);
       if (is_plain) {
-        attend_plain(scores);
+        multiply<kElement, kKeyPieces>(
+            out_, [&](int m, int n) { return weights[m][n]; }, right(v_));
       } else {
 #pragma unroll
-        for (int m = 0; m < kOwnPieces; ++m) attend_edge(m, tile, scores[m], key == keys.begin);
+        for (int m = 0; m < kOwnPieces; ++m) add_edge(weights[m], m, tile);
       }
       if (is_last) break;
 
       key = tile.end;
       ptx::wait_for_copies<0>();
-      __syncthreads();
-      request_keys(v_, v, key, keys.end);
+      ptx::barrier(warp_);
+      request_keys(v_, problem_.v, key, keys.end);
     }
 #pragma unroll
     for (int m = 0; m < kOwnPieces; ++m) store_results(m);
@@ -91,18 +92,21 @@ class ForwardBlock {
   PACKATTN_DEVICE Range tokens(int m) const {
     return rows_.tokens(range_from(first_row(m), kPiece));
   }
-  PACKATTN_DEVICE float scale_log2() const { return fabsf(problem_.scale_log2); }
+  PACKATTN_DEVICE Tile<kDim> own_q() const { return q_.from_row_piece(warp_ * kOwnPieces); }
 
   PACKATTN_DEVICE void request_queries() const {
     const QueryRows q = rows_.queries(problem_.q);
 #pragma unroll
     for (int m = 0; m < kOwnPieces; ++m) {
-      load_piece<kDim>(q_.from_row_piece(m), q, first_row(m), rows_.document().end);
+      load_piece<kDim>(own_q().from_row_piece(m), q, first_row(m), rows_.document().end);
     }
   }
 
-  PACKATTN_DEVICE void request_keys(Tile<kDim> tile, KeyRows source, int first, int end) const {
-    load_piece<kDim>(tile.from_row_piece(warp_), source, first + warp_ * kPiece, end);
+  // Reading the offset anew keeps the two pointers from taking four registers through the loop.
+  PACKATTN_DEVICE void request_keys(Tile<kDim> tile, const Strided& x, int first, int end) const {
+    SlotRows<kDim> rows = rows_;
+    rows.slot.offset = ptx::uniform(rows.slot.offset);
+    load_piece<kDim>(tile.from_row_piece(warp_), rows.keys(x), first + warp_ * kPiece, end);
     ptx::commit_copies();
   }
 
@@ -110,7 +114,7 @@ class ForwardBlock {
   PACKATTN_DEVICE void negate_queries() const {
 #pragma unroll 1
     for (int m = 0; m < kOwnPieces && !tokens(m).empty(); ++m) {
-      for_each_chunk<kPiece, kDim>(q_.from_row_piece(m), [](int, uint64_t, uint32_t address) {
+      for_each_chunk<kPiece, kDim>(own_q().from_row_piece(m), [](int, uint64_t, uint32_t address) {
         constexpr uint32_t kSigns = 0x80008000u;
         const uint4 x = ptx::load_shared_16(address);
         ptx::store_shared_16(address, {x.x ^ kSigns, x.y ^ kSigns, x.z ^ kSigns, x.w ^ kSigns});
@@ -118,59 +122,55 @@ class ForwardBlock {
     }
   }
 
-  PACKATTN_DEVICE void attend_plain(Piece (&scores)[kOwnPieces][kKeyPieces]) {
+  PACKATTN_DEVICE void weigh_plain(ptx::Fragment (&weights)[kOwnPieces][kKeyPieces]) {
+    Piece scores[kOwnPieces][kKeyPieces] = {};
+    multiply<kElement, kDimPieces>(scores, left(own_q()), right_transposed(k_));
 #pragma unroll
-    for (int m = 0; m < kOwnPieces; ++m) {
-      PerRow highest = OnlineSoftmax::nothing_observed();
-#pragma unroll
-      for (int n = 0; n < kKeyPieces; ++n) OnlineSoftmax::observe(scores[m][n], highest);
-      scale_rows(out_[m], softmax_[m].advance(highest, scale_log2()));
-    }
-    const auto weights = [&](int m, int n) {
-      softmax_[m].weigh(scores[m][n], scale_log2());
-      return round_piece<kElement>(scores[m][n]);
-    };
-    multiply<kElement, kKeyPieces>(out_, weights, right(v_));
+    for (int m = 0; m < kOwnPieces; ++m) weigh(weights[m], m, scores[m]);
   }
 
-  // On an edge, `scores` starts at the first key piece that row piece `m` sees.
-  PACKATTN_DEVICE void score_edge(int m, Range tile, Piece (&scores)[kKeyPieces]) const {
+  // On an edge, `weights` starts at the first key piece that row piece `m` sees.
+  PACKATTN_DEVICE void weigh_edge(ptx::Fragment (&weights)[kKeyPieces], int m, Range tile) {
     const Range seen = pieces_holding(mask_.keys_of_any(tokens(m)), tile);
     if (seen.empty()) return;
-    multiply_some<kElement, kDimPieces>(scores, seen.end - seen.begin, left(q_.from_row_piece(m)),
-                                        right_transposed(k_.from_row_piece(seen.begin)));
+    with_count(seen.end - seen.begin, [&](auto count) {
+      constexpr int kCount = decltype(count)::value;
+      Piece scores[kCount] = {};
+      multiply_row<kElement, kDimPieces>(scores, left(own_q().from_row_piece(m)),
+                                         right_transposed(k_.from_row_piece(seen.begin)));
+      const Range unmasked = mask_.keys_of_all(tokens(m));
+      const RowMask row_mask(mask_, problem_.group, first_row(m));
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) {
+        const Range keys = range_from(tile.begin + (seen.begin + n) * kPiece, kPiece);
+        if (!unmasked.holds(keys)) row_mask.apply(scores[n], keys.begin, -INFINITY);
+      }
+      weigh(weights, m, scores);
+    });
   }
 
-  PACKATTN_DEVICE void attend_edge(int m, Range tile, Piece (&scores)[kKeyPieces], bool is_first) {
+  template <int kCount>
+  PACKATTN_DEVICE void weigh(ptx::Fragment (&weights)[kKeyPieces], int m, Piece (&scores)[kCount]) {
+    scale_rows(out_[m], softmax_[m].weigh(scores, fabsf(problem_.scale_log2)));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) weights[n] = round_piece<kElement>(scores[n]);
+  }
+
+  PACKATTN_DEVICE void add_edge(const ptx::Fragment (&weights)[kKeyPieces], int m, Range tile) {
     const Range seen = pieces_holding(mask_.keys_of_any(tokens(m)), tile);
-    if (seen.empty()) return;
-    const Range unmasked = mask_.keys_of_all(tokens(m));
-    const RowMask row_mask(mask_, problem_.group, first_row(m));
-    PerRow highest = OnlineSoftmax::nothing_observed();
 #pragma unroll
     for (int n = 0; n < kKeyPieces; ++n) {
       if (n >= seen.end - seen.begin) break;
-      const Range keys = range_from(tile.begin + (seen.begin + n) * kPiece, kPiece);
-      if (!unmasked.holds(keys)) row_mask.apply(scores[n], keys.begin, -INFINITY);
-      OnlineSoftmax::observe(scores[n], highest);
-    }
-    const PerRow factor = softmax_[m].advance(highest, scale_log2());
-    if (!is_first) scale_rows(out_[m], factor);
-#pragma unroll
-    for (int n = 0; n < kKeyPieces; ++n) {
-      if (n >= seen.end - seen.begin) break;
-      softmax_[m].weigh(scores[n], scale_log2());
-      add_weighted_rows<kElement>(out_[m], round_piece<kElement>(scores[n]),
-                                  v_.from_row_piece(seen.begin).from_row_piece(n));
+      add_weighted_rows<kElement>(out_[m], weights[n], v_.from_row_piece(seen.begin + n));
     }
   }
 
   PACKATTN_DEVICE void store_results(int m) {
     if (first_row(m) >= rows_.document().end) return;
     const OnlineSoftmax::Result result = softmax_[m].finish();
-    stage_scaled<kElement>(q_, m, out_[m], result.factor);
+    stage_scaled<kElement>(own_q(), m, out_[m], result.factor);
     __syncwarp();
-    store_rows<kPiece, kDim>(rows_.queries(problem_.out), q_.from_row_piece(m), first_row(m),
+    store_rows<kPiece, kDim>(rows_.queries(problem_.out), own_q().from_row_piece(m), first_row(m),
                              rows_.document().end);
     store_per_row(problem_.lse, rows_, first_row(m), result.lse);
   }
@@ -179,11 +179,10 @@ class ForwardBlock {
   const SlotRows<kDim> rows_;
   const Mask mask_;
   const int first_row_;
-  const int warp_ = ptx::warp();
+  int warp_ = ptx::warp();
 
-  const Tile<kDim> shared_{ptx::dynamic_shared_memory()};
-  const Tile<kDim> q_ = shared_.from_row_piece(warp_ * kOwnPieces);
-  const Tile<kDim> k_ = shared_.from_row(kRows);
+  const Tile<kDim> q_{ptx::dynamic_shared_memory()};
+  const Tile<kDim> k_ = q_.from_row(kRows);
   const Tile<kDim> v_ = k_.from_row(kKeys);
 
   Piece out_[kOwnPieces][kDimPieces] = {};

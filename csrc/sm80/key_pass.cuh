@@ -35,11 +35,17 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
         out.load(rows_.queries(problem_.out), own_row, rows_.document().end);
 
       ptx::wait_for_copies<0>();
-      this->barrier();
-      if (seen.is_plain() && !local) {
-        score(Seen::plain(), false, this->own_row(row), lse, out);
-      } else if (seen.count) {
-        score(seen, local, this->own_row(row), lse, out);
+      ptx::barrier(warp_);
+      if (seen.count) {
+        ptx::Fragment d_scores[kStepPieces] = {};
+        with_count(seen.count, [&](auto count) {
+          score<decltype(count)::value>(d_scores, seen, local, row, lse, out);
+        });
+        if (local) store_d_q(d_scores, seen, row);
+#pragma unroll
+        for (int n = 0; n < kStepPieces; ++n) {
+          if (n < seen.count) this->publish(kDScores + seen.first + n, d_scores[n]);
+        }
       }
       this->add_step(map, {row + kStep, query_rows.end});
     }
@@ -47,46 +53,42 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
   }
 
  private:
-  PACKATTN_DEVICE void score(Seen seen, bool local, int own_row, PerRow lse,
-                             const ChunkedRows<kDim>& out) const {
-    Piece weights[kStepPieces] = {}, d_weights[kStepPieces] = {};
-    this->compute_weights(weights, seen, own_row, to_base_2(lse));
+  template <int kCount>
+  PACKATTN_DEVICE void score(ptx::Fragment (&d_scores)[kStepPieces], Seen seen, bool local, int row,
+                             PerRow lse, const ChunkedRows<kDim>& out) const {
+    Piece weights[kCount] = {}, d_weights[kCount] = {};
+    this->compute_scores(weights, seen, row);
     PerRow delta{};
     if (!local) delta = out.template dot<kElement>(this->own(this->d_out_));
-    delta = subtract_d_lse(delta, problem_, rows_, own_row);
-    this->compute_d_weights(d_weights, seen);
-    if (local) {
-      WeightedMean mean;
-      seen.for_each([&](int n) { mean.add(weights[n], d_weights[n]); });
-      delta = delta + mean.finish();
-    }
-
-    ptx::Fragment rounded[kStepPieces] = {}, d_scores[kStepPieces] = {};
-    seen.for_each([&](int n) {
+    delta = subtract_d_lse(delta, problem_, rows_, this->own_row(row));
+    this->compute_weights(weights, d_weights, seen, to_base_2(lse));
+    if (local) delta = delta + weighted_mean(weights, d_weights);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
       differentiate(d_weights[n], weights[n], delta);
-      rounded[n] = round_piece<kElement>(weights[n]);
       d_scores[n] = round_piece<kElement>(d_weights[n]);
-    });
-    if (local) store_d_q(seen, own_row, d_scores);
-    seen.for_each([&](int n) { this->publish(seen.first + n, rounded[n], d_scores[n]); });
+    }
   }
 
-  // 64 columns at a time, because the sums of dK and dV hold half of the registers.
-  PACKATTN_DEVICE void store_d_q(Seen seen, int own_row,
-                                 const ptx::Fragment (&d_scores)[kStepPieces]) const {
-    const ScoreTile staging = this->own(this->scores_);
+  // 64 columns at a time, through the place where dS is about to go.
+  PACKATTN_DEVICE void store_d_q(const ptx::Fragment (&d_scores)[kStepPieces], Seen seen,
+                                 int row) const {
+    const ScoreTile staging = this->own(this->scores_).from_column_piece(kDScores);
+    QueryRows target = rows_.queries(problem_.d_q);
 #pragma unroll 1
-    for (int column = 0; column < kDim / kPiece; column += 4) {
+    for (int column = 0; column < kDim / kPiece; column += kStepPieces) {
       const Tile<kDim> k = this->k_.from_row_piece(seen.first).from_column_piece(column);
-      Piece d_q[4] = {};
-      seen.for_each(
-          [&](int n) { add_weighted_rows<kElement>(d_q, d_scores[n], k.from_row_piece(n)); });
-      stage_scaled<kElement>(staging.from_column_piece(column), 0, d_q,
-                             {problem_.scale, problem_.scale});
+      Piece d_q[kStepPieces] = {};
+#pragma unroll
+      for (int n = 0; n < kStepPieces; ++n) {
+        if (n < seen.count) add_weighted_rows<kElement>(d_q, d_scores[n], k.from_row_piece(n));
+      }
+      stage_scaled<kElement>(staging, 0, d_q, {problem_.scale, problem_.scale});
+      __syncwarp();
+      store_rows<kPiece, kStep>(target, staging, this->own_row(row), rows_.document().end);
+      __syncwarp();
+      target.first += kStep * kElementBytes;
     }
-    __syncwarp();
-    store_rows<kPiece, kDim>(rows_.queries(problem_.d_q), staging, own_row, rows_.document().end);
-    __syncwarp();
   }
 };
 

@@ -25,7 +25,9 @@
 
 namespace packattn::sm80 {
 
+// P and dS side by side, from these column pieces on.
 using ScoreTile = Tile<2 * kStep>;
+constexpr int kWeights = 0, kDScores = kStepPieces;
 
 template <Element kElement, int kDim, int kTeams>
 class KeyTile {
@@ -68,22 +70,36 @@ class KeyTile {
     return Map::of(mask_, rows_, first_row, first_key_);
   }
 
-  PACKATTN_DEVICE void compute_weights(Piece (&weights)[kStepPieces], Seen seen, int own_row,
-                                       PerRow lse_log2) const {
-    multiply_seen<kElement>(weights, seen, left(own(q_)), of_team(k_));
-    recover_weights(weights, seen, problem_, mask_, own_row, first_key_ + team() * kStep, lse_log2);
+  // S for the `kCount` key pieces that this warp's rows see.
+  template <int kCount>
+  PACKATTN_DEVICE void compute_scores(Piece (&scores)[kCount], Seen seen, int row) const {
+    multiply_row<kElement, kDimPieces>(scores, left(own(q_)),
+                                       right_transposed(of_team(k_).from_row_piece(seen.first)));
+    if (!seen.masked) return;
+    const RowMask row_mask(mask_, problem_.group, own_row(row));
+    const int first_key = first_key_ + team() * kStep + seen.first * kPiece;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      if (seen.masked >> n & 1)
+        row_mask.apply(scores[n], first_key + n * kPiece, hidden_score(problem_));
+    }
   }
 
-  PACKATTN_DEVICE void compute_d_weights(Piece (&d_weights)[kStepPieces], Seen seen) const {
-    multiply_seen<kElement>(d_weights, seen, left(own(d_out_)), of_team(v_));
+  // Turns S into the forward's P and hands it to the team, while the tensor cores compute dP.
+  template <int kCount>
+  PACKATTN_DEVICE void compute_weights(Piece (&weights)[kCount], Piece (&d_weights)[kCount],
+                                       Seen seen, PerRow lse_log2) const {
+    multiply_row<kElement, kDimPieces>(d_weights, left(own(d_out_)),
+                                       right_transposed(of_team(v_).from_row_piece(seen.first)));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      exponentiate(weights[n], problem_.scale_log2, lse_log2);
+      publish(kWeights + seen.first + n, round_piece<kElement>(weights[n]));
+    }
   }
 
-  // Hands this warp's P and dS for key piece `n` to its team.
-  PACKATTN_DEVICE void publish(int n, const ptx::Fragment& weights,
-                               const ptx::Fragment& d_scores) const {
-    const auto piece = own(of_team(scores_)).from_column_piece(n).accumulator();
-    stage(piece, 0, 0, weights);
-    stage(piece, 0, kStepPieces, d_scores);
+  PACKATTN_DEVICE void publish(int column_piece, const ptx::Fragment& rounded) const {
+    stage(own(of_team(scores_)).from_column_piece(column_piece).accumulator(), 0, 0, rounded);
   }
 
   // Everything from the end of the scores to the end of the sums, with barrier 2.
@@ -98,7 +114,7 @@ class KeyTile {
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) columns[m][c] = source(m, c);
     }
-    barrier();
+    ptx::barrier(warp_);
     request_rows(later_rows);
     if (seen == kTeamPieces) return add_pieces(kTeamPieces, columns);
     add_pieces(seen, columns);
@@ -114,19 +130,12 @@ class KeyTile {
       if (first_key_ + team() * kStep + n * kPiece >= end) break;
       stage_scaled<kElement>(target, n, sums_[n], {factor, factor});
     }
-    barrier();
+    ptx::barrier(warp_);
     const int first = first_key_ + warp_ * kPiece;
     if (first >= end) return;
     store_rows<kPiece, kDim>(rows_.keys(problem_.d_k), k_.from_row_piece(warp_), first, end);
     store_rows<kPiece, kDim>(rows_.keys(problem_.d_v), v_.from_row_piece(warp_), first, end);
     __syncwarp();
-  }
-
-  // Reading the warp's index anew ends the life of all that was derived from it. Otherwise ptxas
-  // keeps addresses from one part of a step for another, and spills: the sums leave it no room.
-  PACKATTN_DEVICE void barrier() {
-    __syncthreads();
-    warp_ = ptx::warp();
   }
 
   // The first of this warp's rows, in the step that starts at `row`.
@@ -153,7 +162,7 @@ class KeyTile {
   const ScoreTile scores_{d_out_.from_row(kStep).base};
 
  private:
-  static constexpr int kColumns = kDim / 2 / kPiece;
+  static constexpr int kDimPieces = kDim / kPiece, kColumns = kDimPieces / 2;
 
   PACKATTN_DEVICE bool is_d_k() const { return warp_ & 2; }
 
@@ -168,7 +177,8 @@ class KeyTile {
 
   PACKATTN_DEVICE void add_pieces(uint32_t seen,
                                   const ptx::Fragment (&columns)[kStepPieces][kColumns]) {
-    const auto scores = left_transposed(of_team(scores_).from_column_piece(is_d_k() * kStepPieces));
+    const auto scores =
+        left_transposed(of_team(scores_).from_column_piece(is_d_k() ? kDScores : kWeights));
 #pragma unroll
     for (int m = 0; m < kStepPieces; ++m) {
 #pragma unroll

@@ -58,9 +58,10 @@ PACKATTN_DEVICE void multiply(Piece (&c)[kM][kN], Left a, Right b) {
   }
 }
 
-// The same for the first `kCount` pieces of a single row.
+// The same for a single row. ptxas moves no load across a __syncwarp, which costs nothing in a
+// whole warp; left alone, it fetches so many fragments ahead that it spills.
 template <Element kElement, int kK, int kCount, typename Left, typename Right>
-PACKATTN_DEVICE void multiply_row(Piece* c, Left a, Right b) {
+PACKATTN_DEVICE void multiply_row(Piece (&c)[kCount], Left a, Right b) {
 #pragma unroll
   for (int k = 0; k < kK; ++k) {
     if (kK > 1 && k % 2 == 0) __syncwarp();
@@ -70,23 +71,19 @@ PACKATTN_DEVICE void multiply_row(Piece* c, Left a, Right b) {
   }
 }
 
-// The same for a count from 1 to 4 that is known only now. One branch to straight code keeps the
+// Calls `body` with a count from 1 to 4 as a constant. One branch to straight code keeps the
 // pieces' chains of dependent instructions interleaved, which a branch for each piece would not.
-template <Element kElement, int kK, typename Left, typename Right>
-PACKATTN_DEVICE void multiply_some(Piece (&c)[4], int count, Left a, Right b) {
-  if (count > 2) {
-    if (count > 3) return multiply_row<kElement, kK, 4>(c, a, b);
-    return multiply_row<kElement, kK, 3>(c, a, b);
-  }
-  if (count > 1) return multiply_row<kElement, kK, 2>(c, a, b);
-  multiply_row<kElement, kK, 1>(c, a, b);
+template <typename Body>
+PACKATTN_DEVICE void with_count(int count, Body body) {
+  if (count > 2) return count > 3 ? body(Constant<4>{}) : body(Constant<3>{});
+  return count > 1 ? body(Constant<2>{}) : body(Constant<1>{});
 }
 
 // c += weights times the first 16 rows of `tile`.
 template <Element kElement, int kCount, int kColumns>
 PACKATTN_DEVICE void add_weighted_rows(Piece (&c)[kCount], const ptx::Fragment& weights,
                                        Tile<kColumns> tile) {
-  multiply_row<kElement, 1, kCount>(c, [&](int, int) { return weights; }, right(tile));
+  multiply_row<kElement, 1>(c, [&](int, int) { return weights; }, right(tile));
 }
 
 }  // namespace packattn::sm80

@@ -132,12 +132,12 @@ class QueryPass {
                                 Hide hide) const {
     const Tile<kDim> k = ready_buffer().from_row_piece(first), v = k.from_row(kStep);
     Piece weights[kCount] = {}, d_weights[kCount] = {};
-    multiply_row<kElement, kDimPieces, kCount>(weights, left(piece.q), right_transposed(k));
-    multiply_row<kElement, kDimPieces, kCount>(d_weights, left(piece.d_out), right_transposed(v));
+    multiply_row<kElement, kDimPieces>(weights, left(piece.q), right_transposed(k));
+    multiply_row<kElement, kDimPieces>(d_weights, left(piece.d_out), right_transposed(v));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      exponentiate(weights[n], problem_.scale_log2, piece.lse_log2);
       hide(weights[n]);
+      exponentiate(weights[n], problem_.scale_log2, piece.lse_log2);
       differentiate(d_weights[n], weights[n], piece.delta);
       add_weighted_rows<kElement>(d_q, round_piece<kElement>(d_weights[n]), k.from_row_piece(n));
     }
@@ -148,8 +148,9 @@ class QueryPass {
     const RowMask row_mask(mask_, problem_.group, own_row);
 #pragma unroll 1
     for (int n = seen.first; n < seen.first + seen.count; ++n) {
-      add_keys<1>(d_q, piece, n,
-                  [&](Piece& weights) { row_mask.apply(weights, first_key + n * kPiece, 0); });
+      add_keys<1>(d_q, piece, n, [&](Piece& weights) {
+        row_mask.apply(weights, first_key + n * kPiece, hidden_score(problem_));
+      });
     }
   }
 

@@ -14,18 +14,7 @@ struct Seen {
   int first, count;
   uint32_t masked;  // bit n: piece `first + n` is seen only in part
 
-  // Code that is given this constant compiles to a straight line.
-  static PACKATTN_DEVICE Seen plain() { return {0, kStepPieces, 0}; }
   PACKATTN_DEVICE bool is_plain() const { return count == kStepPieces && masked == 0; }
-
-  template <typename Visit>
-  PACKATTN_DEVICE void for_each(Visit visit) const {
-#pragma unroll
-    for (int n = 0; n < kStepPieces; ++n) {
-      if (n > 0 && n >= count) break;
-      visit(n);
-    }
-  }
 };
 
 // Bit 8m + n stands for row piece m and key piece n. Each lane judges one, and two votes tell all.
@@ -59,23 +48,9 @@ PACKATTN_DEVICE bool is_local(const Mask& mask, const SlotRows<kDim>& rows, Rang
   return keys.holds(mask.keys_of_any(rows.tokens(query_rows)));
 }
 
-// The products of 16 rows with the keys or values that they see.
-template <Element kElement, int kDim, typename Left>
-PACKATTN_DEVICE void multiply_seen(Piece (&products)[kStepPieces], Seen seen, Left rows,
-                                   Tile<kDim> tile) {
-  multiply_some<kElement, kDim / kPiece>(products, seen.count, rows,
-                                         right_transposed(tile.from_row_piece(seen.first)));
-}
-
-// Turns S into the forward's P.
-PACKATTN_DEVICE void recover_weights(Piece (&scores)[kStepPieces], Seen seen,
-                                     const Backward& problem, const Mask& mask, int first_row,
-                                     int first_key, PerRow lse_log2) {
-  const RowMask row_mask(mask, problem.group, first_row);
-  seen.for_each([&](int n) {
-    exponentiate(scores[n], problem.scale_log2, lse_log2);
-    if (seen.masked >> n & 1) row_mask.apply(scores[n], first_key + (seen.first + n) * kPiece, 0);
-  });
+// The score that becomes a weight of 0.
+PACKATTN_DEVICE float hidden_score(const Problem& problem) {
+  return copysignf(INFINITY, -problem.scale_log2);
 }
 
 }  // namespace packattn::sm80

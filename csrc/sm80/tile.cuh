@@ -28,7 +28,7 @@ struct Tile {
   static_assert(kColumns % 64 == 0, "a row must span all banks");
   static constexpr int kRowBytes = kColumns * kElementBytes;
 
-  uint32_t base;
+  uint32_t base;  // a multiple of 1,024, but for the column
 
   PACKATTN_DEVICE Tile from_row(int multiple_of_8) const {
     return {base + multiple_of_8 * kRowBytes};

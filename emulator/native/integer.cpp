@@ -195,6 +195,10 @@ Action decode_integer(Decoder& d) {
     const Type type = d.take_type();
     return type.bits == 64 ? bitwise<uint64_t>(d, false) : bitwise<uint32_t>(d, type.kind == 'p');
   }
+  if (d.is("add") && d.take("s16x2")) {
+    return lanewise<uint32_t, uint32_t>(
+        d, [](uint32_t a, uint32_t b) { return ((a >> 16) + (b >> 16)) << 16 | uint16_t(a + b); });
+  }
   if (d.has_float_type()) return {};
   for (const char* name : {"add", "sub", "mul", "mad", "div", "rem", "min", "max", "neg", "abs",
                            "shl", "shr", "setp", "popc", "clz", "brev", "bfind", "bfe", "bfi"}) {

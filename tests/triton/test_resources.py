@@ -56,17 +56,14 @@ def test_the_tuned_kernels(arch, dtype, head_size, group):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "head_size", "options"),
+    ("arch", "dtype", "head_size"),
     sweep(
         SHARED_MEMORY,
         [torch.bfloat16, torch.float32],
         [64, 128, 256],
-        ["plain", "options"],
-        quick=[("sm_89", torch.bfloat16, 256, "options"), ("gfx942", torch.bfloat16, 128, "plain")],
+        quick=[("sm_89", torch.bfloat16, 256), ("gfx942", torch.bfloat16, 128)],
     ),
 )
-def test_shared_memory_fits(arch, dtype, head_size, options):
-    kernels = compile_kernels(
-        arch, dtype, head_size, **EVERY_OPTION if options == "options" else {}
-    )
+def test_every_option_fits_in_shared_memory(arch, dtype, head_size):
+    kernels = compile_kernels(arch, dtype, head_size, **EVERY_OPTION)
     assert 0 < max(kernel.shared_memory for kernel in kernels) <= SHARED_MEMORY[arch]

@@ -15,11 +15,12 @@ import emulator
 import packattn
 from emulator import ptx, triton_driver
 from emulator.program import Program
-from tests.emulator import cute_products, triton_rows
+from tests.emulator import cute_products, triton_boxes, triton_rows
 from tests.emulator.scalar_models import MODELS
 from tests.emulator.triton_products import PRODUCTS, Product
 
 triton_product = cache(Product.run)
+triton_box = cache(triton_boxes.run)
 triton_statistics = cache(triton_rows.run)
 
 
@@ -43,6 +44,12 @@ def test_triton_product_is_exact(product):
 def test_triton_reductions_match_torch(arch):
     for result, expected in triton_statistics(arch)[0]:
         torch.testing.assert_close(result, expected, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("zeros", ["above", "below"])
+def test_triton_short_box_is_filled_with_zeros(zeros):
+    result, expected, _ = triton_box(zeros)
+    assert torch.equal(result, expected)
 
 
 @pytest.mark.parametrize("name", cute_products.KERNELS)
@@ -96,6 +103,7 @@ def calibration():
     return [
         *(triton_product(product)[2] for product in PRODUCTS),
         *(triton_statistics(arch)[1] for arch in ("sm_80", "sm_90")),
+        triton_box("above")[2],
         *(cute_kernel(name)[2] for name in cute_products.KERNELS),
     ]
 

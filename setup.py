@@ -13,7 +13,7 @@ class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
         build = runpy.run_path(str(Path(__file__).parent / "csrc" / "build.py"))
         try:
-            objects = build["compile_objects"](Path(self.build_temp))
+            objects = build["compile_objects"]()
             build["link"](objects, Path(self.get_ext_fullpath(extension.name)))
         except build["BuildError"] as error:
             raise CompileError(str(error)) from None

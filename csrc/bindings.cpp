@@ -11,6 +11,7 @@
 #include <string>
 #include <tuple>
 
+#include "digest.h"
 #include "dispatch.h"
 
 namespace py = pybind11;
@@ -123,6 +124,7 @@ PYBIND11_MODULE(_C, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;  // a launch waits if the queue is full
 
   module.attr("CUDA_VERSION") = CUDART_VERSION;
+  module.attr("SOURCE_DIGEST") = packattn::source_digest();
   module.attr("INDEX_LIMIT") = packattn::kIndexLimit;
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<const DeviceArgument&, bool, int, int, int, int, int, const StridedArgument&,

@@ -1,16 +1,20 @@
 """Compiles and links `packattn._C` with ninja. It imports neither torch nor packattn.
 
 `CUDA_HOME` or the `PATH` gives nvcc, `CXX` the host compiler, `MAX_JOBS` the number of compilers
-at a time, and `PACKATTN_CUDA_ARCHS` the machine code to make, as in "80,90".
+at a time, and `PACKATTN_CUDA_ARCHS` the machine code to make, as in "80,90". Object files
+stay in `build/`, where `setup.py` and the emulator share them.
 """
 
 from __future__ import annotations
 
+import fcntl
+import hashlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
@@ -43,24 +47,28 @@ def find_nvcc() -> Path | None:
     return Path(found) if found else None
 
 
-def compile_objects(directory: Path) -> list[Path]:
-    """Bring the object files in `directory` up to date, and list them."""
-    directory = directory.resolve()
-    directory.mkdir(parents=True, exist_ok=True)
-    nvcc, objects, plan = _nvcc(), [], _RULES
+def compile_objects() -> list[Path]:
+    """Bring the object files up to date, and list them. Processes that ask at once take turns."""
+    nvcc = _nvcc()
     archs = _archs(nvcc)
-    for source in sorted([*SOURCES.rglob("*.cu"), *SOURCES.rglob("*.cpp")]):
-        if source.parent.name == "sm90":
-            continue
+    toolchain = _digest([repr((nvcc, archs, sysconfig.get_config_var("SOABI"))).encode()])
+    directory = SOURCES.parent / "build" / f"csrc-{toolchain}"
+    directory.mkdir(parents=True, exist_ok=True)
+    objects, plan = [], _RULES
+    for source in _files(".cu", ".cpp"):
         name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
         compiler = shlex.join([*nvcc, *_COMMON_FLAGS, *_flags(source, archs)])
         escaped = re.sub("([$ :])", r"$\1", str(source))
         plan += f"build {name}: compile {escaped}\n"
         plan += f"  compiler = {compiler.replace('$', '$$')}\n"
         objects.append(directory / name)
-    (directory / "build.ninja").write_text(plan)
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-    print(_run([_ninja(), "-C", str(directory), *jobs]), end="")
+    with (directory / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (directory / "build.ninja").write_text(plan)
+        log = _run([_ninja(), "-C", str(directory), *jobs])
+    if "no work to do" not in log:
+        print(log, end="", file=sys.stderr)
     return objects
 
 
@@ -71,12 +79,21 @@ def link(objects: Iterable[Path], module: Path) -> None:
     _run([*_nvcc(), *flags, *map(str, objects), "-o", str(module)])
 
 
-def _flags(source: Path, archs: list[str]) -> list[str]:
-    import pybind11
+def _files(*suffixes: str) -> list[Path]:
+    return sorted(path for path in SOURCES.rglob("*") if path.suffix in suffixes)
 
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _flags(source: Path, archs: list[str]) -> list[str]:
     host = f"-Xcompiler={','.join(_HOST_FLAGS)}"
+    if source.name == "digest.cpp":
+        digest = _digest(path.read_bytes() for path in _files(".cu", ".cuh", ".cpp", ".h", ".py"))
+        return [host, f'-DPACKATTN_SOURCE_DIGEST="{digest}"']
     if source.suffix == ".cpp":
-        headers = pybind11.get_include(), sysconfig.get_path("include")
+        headers = _pybind11_headers(), sysconfig.get_path("include")
         return ["-O2", host, *(f"-isystem={path}" for path in headers)]
     code = ",".join([*(f"sm_{arch}" for arch in archs), "compute_80"])
     warnings = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
@@ -105,6 +122,14 @@ def _nvcc() -> list[str]:
     if release and int(release[1]) < 12:
         raise BuildError(f"the CUDA kernels need CUDA 12 or later, and {nvcc} is {release[0]}")
     return [str(nvcc), *([f"-ccbin={os.environ['CXX']}"] if os.environ.get("CXX") else [])]
+
+
+def _pybind11_headers() -> str:
+    try:
+        import pybind11
+    except ImportError:
+        raise BuildError("the binding needs pybind11. Install it: pip install pybind11") from None
+    return pybind11.get_include()
 
 
 def _ninja() -> str:

@@ -9,12 +9,8 @@ ahead of time.
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import importlib.util
-import os
 import runpy
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -22,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
-from emulator import build, runtime
+from emulator import runtime
 from packattn.backends.cuda import extension
 
 BUILD_SCRIPT = Path(__file__).resolve().parents[1] / "csrc" / "build.py"
@@ -38,14 +34,8 @@ def installed() -> Iterator[ModuleType]:
 
 @cache
 def objects() -> list[Path]:
-    """The extension's object files, brought up to date by whichever process asks first."""
-    settings = [os.environ.get(name) for name in ("CUDA_HOME", "CXX", "PACKATTN_CUDA_ARCHS")]
-    key = repr((BUILD_SCRIPT, sysconfig.get_path("platlib"), settings))
-    directory = build.cache_directory() / f"csrc-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    directory.mkdir(parents=True, exist_ok=True)
-    with (directory / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        made: list[Path] = runpy.run_path(str(BUILD_SCRIPT))["compile_objects"](directory)
+    """The extension's object files, brought up to date."""
+    made: list[Path] = runpy.run_path(str(BUILD_SCRIPT))["compile_objects"]()
     return made
 
 

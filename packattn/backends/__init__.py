@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from packattn.backends import cuda, gpu, triton
+from packattn.backends import cuda, gpu, triton, tuning
 from packattn.backends import torch as torch_backend
 from packattn.backends.protocol import Backend, Call
 
@@ -14,13 +14,19 @@ _warned: set[str] = set()
 
 
 def choose(name: str, call: Call) -> Backend:
-    """The backend that runs `call`. One that is asked for by name never falls back."""
+    """The backend that runs `call`. One that is asked for by name never falls back.
+
+    `auto` takes `cuda` only where it has passed its checks on this GPU model and was faster.
+    """
     if name != "auto":
         if reason := _why_not(BACKENDS[name], call):
             raise ValueError(f"backend={name!r} cannot run this call: {reason}")
         return BACKENDS[name]
-    if gpu.driver.describe(call.q.device) is None:
+    target = gpu.driver.describe(call.q.device)
+    if target is None:
         return torch_backend
+    if tuning.prefers_cuda(target, call) and _why_not(cuda, call) is None:
+        return cuda
     reason = _why_not(triton, call)
     if reason is None:
         return triton

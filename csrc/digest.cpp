@@ -1,0 +1,5 @@
+// In a file of its own, because it changes with every other.
+
+#include "digest.h"
+
+const char* packattn::source_digest() { return PACKATTN_SOURCE_DIGEST; }

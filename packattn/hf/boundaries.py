@@ -50,10 +50,6 @@ def find_documents(
         layout = _from_offsets(arguments, seq_idx, rows, length, device)
         if mask is None:
             return Documents(layout, packed=True)
-        require(
-            layout._offsets[-1:] == rows * length,
-            "with an attention_mask, cu_seq_lens_q must index the padded batch, to its end",
-        )
         tokens = torch.arange(rows * length, device=device, dtype=torch.int32)
         slots = torch.searchsorted(layout._offsets, tokens, right=True).view(rows, length)
         return _from_tokens(mask, slots, None)._replace(packed=True)
@@ -113,8 +109,10 @@ def _from_offsets(
     queries, keys = arguments["cu_seq_lens_q"], arguments.get("cu_seq_lens_k")
     offsets = Layout.from_cu_seqlens(queries)._offsets
     check_offsets(offsets, None, rows * length, length, "cu_seq_lens_q")
-    if rows > 1:
-        require(offsets[-1:] == rows * length, "cu_seq_lens_q must cover every row of the batch")
+    require(
+        offsets[-1:] == rows * length,
+        f"cu_seq_lens_q must end at the batch's {rows} x {length} tokens, padding included",
+    )
     if keys is not None and keys is not queries:
         keys = torch.as_tensor(keys, device=offsets.device)
         same = keys == offsets if keys.shape == offsets.shape else torch.tensor([False])

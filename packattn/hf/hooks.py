@@ -13,9 +13,11 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from packattn.hf import refusals
 from packattn.hf.boundaries import EXPLICIT, Documents, find_documents, text_positions
 from packattn.hf.refusals import refuse
 from packattn.layout import Layout
+from packattn.parallel import SplitLayout
 
 NAME = "packattn"
 _PACKED_CACHE = "_holds_packed_documents"
@@ -37,6 +40,7 @@ class Forward:
 
     model: Any
     outer: Forward | None
+    frame: FrameType | None  # torch's, which runs for as long as the call does; None if compiled
     shape: tuple[int, ...] | None = None  # (rows, length); None for an image or audio tower
     documents: Documents | None = None  # None for a tower, and when continuing from a cache
     attended: bool = False
@@ -99,8 +103,9 @@ def _uses_packattn(model: Any) -> bool:
 
 def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _uses_packattn(model):
-        return _enter(model, args, kwargs)
-    if isinstance(kwargs.get("layout"), Layout) and not model.config.sub_configs:
+        frame = None if torch.compiler.is_compiling() else sys._getframe(1)
+        return _enter(model, args, kwargs, frame)
+    if isinstance(kwargs.get("layout"), (Layout, SplitLayout)) and not model.config.sub_configs:
         raise ValueError(
             f'layout needs attn_implementation="{NAME}", but {type(model).__name__} has '
             f'"{model.config._attn_implementation}", which would ignore it'
@@ -114,41 +119,42 @@ def _after(model: Any, _: object, output: Any) -> None:
 
 
 @torch.compiler.disable
-def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # After a KeyboardInterrupt, torch skips `_after`. So an outer model must really hold this one.
+def _enter(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None
+) -> Any:
     outer = running.forward
-    while outer is not None and not _holds(outer.model, model):
+    while outer is not None and not _encloses(outer, model):
         outer = outer.outer
-    running.forward = forward = Forward(model, outer)
+    running.forward = forward = Forward(model, outer, frame)
 
     names = _parameters(type(model))
     arguments = dict(zip(names, args, strict=False)) | kwargs
-    tokens = arguments.get("input_ids")
-    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-    if arguments.get("encoder_hidden_states") is not None:
+    if model.config.is_encoder_decoder or arguments.get("encoder_hidden_states") is not None:
         raise refuse(model, "it has cross-attention, for which a batch gives no boundaries")
-    if tokens is None and not model.config.is_encoder_decoder:
+    ids = arguments.get("input_ids")
+    if (tokens := arguments.get("inputs_embeds") if ids is None else ids) is None:
         return None
     if model not in _sound:
         refusals.check_structure(model)
         _sound.add(model)
-    if tokens is None or tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
-        raise refuse(model, "its input must be input_ids [rows, length], or their embeddings")
+    if tokens.ndim != (3 if ids is None else 2):
+        raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
 
     forward.shape = rows, length = tuple(tokens.shape[:2])
-    inside = outer is not None and outer.shape is not None and outer.covers(model.config)
-    if inside and outer is not None and outer.shape == forward.shape:
-        forward.documents = outer.documents
-    elif inside and outer is not None and outer.documents and outer.documents.packed:
-        raise refuse(outer.model, "it adds or removes tokens, which moves the boundaries")
-    elif not _continues(model, arguments, length):
-        forward.documents = find_documents(arguments, rows, length, tokens.device)
+    if outer is not None and outer.shape is not None and outer.covers(model.config):
+        if outer.shape == forward.shape:
+            forward.documents = outer.documents
+            return None
+        if outer.documents is not None and outer.documents.packed:
+            raise refuse(outer.model, "it adds or removes tokens, which moves the boundaries")
+    if _continues(model, arguments, length):
+        return None
 
-    changes = {}
-    if forward.documents is not None and not (inside and outer and outer.shape == forward.shape):
-        changes = _complete(model, arguments, forward.documents, rows, length)
-    args = tuple(changes.pop(name, value) for name, value in zip(names, args, strict=False))
-    return args, {key: value for key, value in (kwargs | changes).items() if key != "layout"}
+    forward.documents = find_documents(arguments, rows, length, tokens.device)
+    changes = _complete(model, arguments, forward.documents, rows, length)
+    named = [changes.pop(name, value) for name, value in zip(names, args, strict=False)]
+    keywords = {name: value for name, value in (kwargs | changes).items() if name != "layout"}
+    return (*named, *args[len(named) :]), keywords
 
 
 @torch.compiler.disable
@@ -162,13 +168,20 @@ def _leave(model: Any, output: Any) -> None:
     if not forward.attended and type(model) not in _attend_when_compiled:
         raise refuse(model, "it never calls transformers' attention interface")
     if forward.documents is not None and forward.documents.packed:
-        for value in output.values() if isinstance(output, dict) else output:
+        parts = output.values() if isinstance(output, dict) else output
+        for value in parts if isinstance(output, (dict, tuple)) else ():
             if isinstance(value, Cache):
                 setattr(value, _PACKED_CACHE, True)
 
 
-def _holds(outer: nn.Module, inner: nn.Module) -> bool:
-    return outer is not inner and any(module is inner for module in outer.modules())
+def _encloses(outer: Forward, model: nn.Module) -> bool:
+    """After a KeyboardInterrupt torch skips `_after`, so a forward on record may have ended."""
+    if outer.model is model or not any(module is model for module in outer.model.modules()):
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not outer.frame:
+        frame = frame.f_back
+    return frame is outer.frame
 
 
 @functools.cache
@@ -184,11 +197,16 @@ def _parameters(kind: Any) -> tuple[str, ...]:
     return tuple(parameter.name for parameter in parameters if parameter.kind in named)
 
 
+def _cache(arguments: dict[str, Any]) -> Any:
+    """By type, since its name differs among versions of transformers."""
+    return next((value for value in arguments.values() if isinstance(value, Cache)), None)
+
+
 def _continues(model: Any, arguments: dict[str, Any], length: int) -> bool:
     """Whether the keys are a cache's, and not just these tokens. Each row is then one document."""
     mask = arguments.get("attention_mask")
     prepared = mask is not None and getattr(mask, "ndim", 4) != 2
-    cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+    cache = _cache(arguments)
     if cache is None or not (cache.is_compileable or cache.get_seq_length() > 0):
         if prepared:
             raise refuse(
@@ -241,7 +259,8 @@ def _complete(
     # RoBERTa and its kin count from after the padding id, where collators count from 0.
     embeddings: Any = getattr(model.base_model, "embeddings", None)
     offset = hasattr(embeddings, "create_position_ids_from_inputs_embeds")
-    if offset and positions is not None and (documents.packed or mask is None):
+    collated = documents.packed or (mask is None and _cache(arguments) is None)
+    if offset and positions is not None and collated:
         first = documents.position_ids(rows, length).to(positions.device) == 1
         from_zero = (first & (positions == 1)).any() | (positions == 0).all()
         changes["position_ids"] = positions + from_zero * (embeddings.padding_idx + 1)

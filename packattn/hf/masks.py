@@ -15,11 +15,18 @@ from transformers import masking_utils
 
 from packattn.hf.boundaries import Documents
 from packattn.hf.hooks import running
-from packattn.hf.refusals import refuse
+from packattn.hf.refusals import UnsupportedError, refuse
 from packattn.parallel import SplitLayout
 
 
-@dataclass
+_MISUSE = "it works on the attention mask itself, outside the attention interface"
+
+
+class _NoSuchAttribute(UnsupportedError, AttributeError):
+    """A refusal that `hasattr` takes for a no."""
+
+
+@dataclass(eq=False)
 class PackedMask:
     """Stands where a mask would. A model that tries to use it as one is refused."""
 
@@ -29,13 +36,14 @@ class PackedMask:
     causal: bool = False
     reach: int = -1  # how far a query sees to either side; -1 is without limit
 
-    def _misused(self, *_: object, **__: object) -> NoReturn:
-        raise refuse(self.model, "it works on the attention mask itself, outside the interface")
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttribute(*refuse(vars(self).get("model", "The model"), _MISUSE).args)
+
+    def _misused(self, *_: object) -> NoReturn:
+        raise refuse(self.model, _MISUSE)
 
     __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = _misused
     __and__ = __rand__ = __or__ = __ror__ = __lt__ = __gt__ = _misused
-    dim = size = masked_fill = expand = view = unsqueeze = bool = float = _misused
-    shape = dtype = device = property(_misused)
 
     @classmethod
     def __torch_function__(

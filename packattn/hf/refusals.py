@@ -33,8 +33,6 @@ def refuse(who: object, reason: str) -> UnsupportedError:
 def check_structure(model: Any) -> None:
     """Runs once for a model, packed or not, so that it fails at the first step and not a later one."""
     config = model.config.get_text_config()
-    if model.config.is_encoder_decoder:
-        raise refuse(model, "it has cross-attention, for which a batch gives no boundaries")
     for name, module in _own_modules(model, ""):
         wide = isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
         if wide or isinstance(module, nn.RNNBase) or _MIXERS.search(type(module).__name__):

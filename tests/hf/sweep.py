@@ -31,7 +31,7 @@ REASONS = {
     "recurrent or convolution|not plain attention": "recurrent, convolution or sparse layers",
     "never calls|works on the attention mask|mask of its own|hand its mask": "its own attention or mask",
     "takes no position_ids|place in the row": "positions cannot restart",
-    "cross-attention": "cross-attention",
+    "cross-attention|other tokens": "attends over other tokens",
     "was given '": "an attention keyword",
     "": "another reason",
 }

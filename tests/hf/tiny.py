@@ -34,10 +34,26 @@ _SIZES = {
     2 * WINDOW: "local_attention",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_SPECIAL = {
+    "bamba": _MAMBA,
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": _MAMBA,
+    "kimi_linear": {"num_experts_per_token": 2},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 16, "n_groups": 1, "chunk_size": 8},
+    "reformer": {"axial_pos_embds": False, "is_decoder": True, "attn_layers": ["local"] * 4},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def config(model_type, **changes):
-    return _shrink(transformers.AutoConfig.for_model(model_type), changes)
+    default = transformers.AutoConfig.for_model(model_type)
+    return _shrink(default, _SPECIAL.get(model_type, {}) | changes)
 
 
 def _shrink(default, changes):

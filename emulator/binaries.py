@@ -15,7 +15,9 @@ def embedded_ptx(path: Path) -> list[str]:
     if b".nv_fatbin" not in path.read_bytes():
         return []
     sections = _dump("-ptx", path).split("\nFatbin ")
-    return [text[text.index("\n.version") + 1 :] for text in sections if text.startswith("ptx code")]
+    return [
+        text[text.index("\n.version") + 1 :] for text in sections if text.startswith("ptx code")
+    ]
 
 
 def register_counts(path: Path) -> dict[tuple[str, str], int]:
@@ -27,6 +29,11 @@ def register_counts(path: Path) -> dict[tuple[str, str], int]:
         if kernel:
             counts[kernel, arch] = int(count)
     return counts
+
+
+def demangled(name: str) -> str:
+    """With its template arguments, and without its parameters."""
+    return build.run(["c++filt", "-p", name]).strip() if name.startswith("_Z") else name
 
 
 def _dump(flag: str, path: Path) -> str:

@@ -23,7 +23,6 @@ _LAYOUTS = [
 ]
 
 
-
 @dataclass(frozen=True)
 class Launch:
     name: str
@@ -76,7 +75,7 @@ class Device:
             block,
             shared_bytes,
             program.local_bytes,
-            _allotted(program.registers),
+            _allotted(program.registers) or _most_registers(math.prod(block)),
             len(spans),
             (library.Span * len(spans))(*spans),
             (parameters.address, parameters.size),
@@ -102,7 +101,10 @@ class Device:
         entry, threads, arch = program.entry, math.prod(block), self.target.arch
         if not self.target.runs(entry.module.target):
             return f"its PTX has .target {entry.module.target}, which does not run on {arch}"
-        for name, shape, most in ("grid", grid, targets.MAX_GRID), ("block", block, targets.MAX_BLOCK):
+        for name, shape, most in (
+            ("grid", grid, targets.MAX_GRID),
+            ("block", block, targets.MAX_BLOCK),
+        ):
             if not all(1 <= size <= limit for size, limit in zip(shape, most, strict=True)):
                 return f"the {name} is {shape}, and each size must be from 1 up to {most}"
         most_threads = min(targets.MAX_THREADS, math.prod(entry.directives.get("maxntid", block)))
@@ -112,12 +114,10 @@ class Device:
             return f"the block is {block}, and the kernel requires {required}"
         if math.prod(entry.directives.get("reqnctapercluster", ())) > 1:
             return "clusters of blocks are not emulated"
-        # Each quarter of a multiprocessor holds its own warps' registers.
-        registers = -(-threads // 128) * 128 * _allotted(program.registers)
-        if registers > targets.REGISTER_FILE:
+        if program.registers > _most_registers(threads):
             return (
-                f"{threads} threads of {program.registers} registers take {registers}, "
-                f"and a block can have {targets.REGISTER_FILE}"
+                f"it needs {program.registers} registers for each thread, "
+                f"and {threads} threads can have {_most_registers(threads)}"
             )
         if shared > self.target.shared_memory:
             return (
@@ -132,6 +132,11 @@ class Device:
 
 def _allotted(registers: int) -> int:
     return -(-registers // 8) * 8
+
+
+def _most_registers(threads: int) -> int:
+    """Warps are dealt to four register files, and each thread gets a multiple of eight."""
+    return min(256, targets.REGISTER_FILE // (-(-threads // 128) * 128) // 8 * 8)
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

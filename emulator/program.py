@@ -6,7 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
 
-from emulator import library, ptx
+from emulator import binaries, library, ptx
 from emulator.errors import UnsupportedError
 
 SHARED_START = 1024  # kSharedStart in native/shared_memory.h
@@ -16,7 +16,12 @@ _SPECIAL = (
     *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
     *("%laneid", "%warpid", "%lanemask_lt"),
 )
-_ASSERTION = "__assertfail"
+_CONSTANTS = {
+    "WARP_SZ": 32,
+    "__assertfail": 0,  # the one function that can be called
+    # Each block is a cluster of its own.
+    **dict.fromkeys(("%cluster_ctarank", *(f"%cluster_ctaid.{axis}" for axis in "xyz")), 0),
+}
 
 
 class Buffer:
@@ -32,13 +37,14 @@ class Buffer:
 
 
 class Program:
-    """A kernel that is ready to launch. `registers` is the count that ptxas gave each thread."""
+    """A kernel that is ready to launch. `registers` is ptxas's count for a thread, if known."""
 
     def __init__(self, entry: ptx.Entry, registers: int = 0) -> None:
-        self.entry, self.name, self.registers = entry, entry.name, registers
+        self.entry, self.name, self.registers = entry, binaries.demangled(entry.name), registers
         body = entry.body
         used = {term for s in body.statements for operand in s.operands for term in operand.terms}
-        variables = [v for v in (*entry.module.variables, *body.variables) if v.name in used]
+        declared = {v.name: v for v in (*entry.module.variables, *body.variables)}
+        variables = [variable for name, variable in declared.items() if name in used]
 
         self.parameter_offsets, self.parameter_bytes = _lay_out(entry.parameters)
         # The array that the launch sizes comes last, and all such arrays are the same one.
@@ -54,8 +60,7 @@ class Program:
             **{name: buffer.address for name, buffer in self.globals.items()},
             **local_offsets,
             **body.labels,
-            "WARP_SZ": 32,
-            _ASSERTION: 0,
+            **_CONSTANTS,
         }
         self._bits = {**dict.fromkeys(_SPECIAL, 32), "_": 64, **body.registers}
         self._slots: dict[str | int, int] = {name: i for i, name in enumerate(_SPECIAL)}

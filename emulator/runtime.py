@@ -109,7 +109,9 @@ class _Library:
             library = ctypes.CDLL(str(path))
         except OSError as error:
             raise UnsupportedError(f"the emulator's CUDA runtime is not enough: {error}") from None
-        library.emulator_connect((c_void_p * 4)(*(ctypes.cast(f, c_void_p) for f in self._callbacks)))
+        library.emulator_connect(
+            (c_void_p * 4)(*(ctypes.cast(f, c_void_p) for f in self._callbacks))
+        )
 
     def _callback(self, function: Callable[..., None], *types: Any) -> Any:
         def guarded(*arguments: Any) -> int | None:

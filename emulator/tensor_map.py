@@ -45,7 +45,9 @@ def encode(
     )
     row = box[0] * bits // 8
     _require(row % 16 == 0, f"a row of the box has {row} bytes, and must have a multiple of 16")
-    _require(not swizzle or row <= span, f"a row of the box has {row} bytes, over the swizzle's {span}")
+    _require(
+        not swizzle or row <= span, f"a row of the box has {row} bytes, over the swizzle's {span}"
+    )
     _require(not fill or kind in "hBf", "only a floating-point tensor can be filled with NaN")
     if interleave or any(n != 1 for n in element_strides) or (swizzle and row < span):
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-// cvt between number formats, and cvta between address spaces.
+// cvt between number formats; cvta and mapa between address spaces.
 
 #include "decoder.h"
 #include "numbers.h"
@@ -67,9 +67,21 @@ Action convert_address(Decoder& d) {
   return lanewise<uint64_t>(d, [shift](uint64_t a) { return a + shift; });
 }
 
+// Each block is a cluster of its own, so the only address that can be mapped is its own.
+Action map_address(Decoder& d) {
+  d.require(d.take("shared::cluster") && d.take("u32"));
+  return [to = d.slot(0), address = d.slot(1), rank = d.slot(2)](Warp& w) {
+    for_each_lane(w.active, [&](int l) {
+      if (w.get(rank, l)) fail(Check::kUnsupported, l, "addresses another block of its cluster");
+    });
+    w.assign(to, w.registers[address]);
+  };
+}
+
 }  // namespace
 
 Action decode_conversion(Decoder& d) {
+  if (d.is("mapa")) return map_address(d);
   if (d.is("cvta")) return convert_address(d);
   if (!d.is("cvt")) return {};
   const Type to = d.take_type(), from = d.take_type();

@@ -63,11 +63,11 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
   const uint32_t bytes = ((1u << size) - 1) << address % kSector;
   check_other_blocks(access, sector, bytes, address);
 
-  const Latest& hazard = use == Use::kRead ? sector.write : sector.async_read;
+  const Latest& hazard = use == Use::kWrite ? sector.async_read : sector.write;
   if (hazard.bytes & bytes && !view.follows(hazard.stamp, stamp.lane)) {
     const bool is_async = hazard.stamp.is_async();
     fail(is_async ? Check::kAsync : Check::kRace, stamp.lane, verb(use), " ", Hex{address},
-         ", which ", hazard.stamp.describe(), use == Use::kRead ? " writes" : " reads",
+         ", which ", hazard.stamp.describe(), use == Use::kWrite ? " reads" : " writes",
          ", with no ", is_async ? "wait" : "barrier", " between the two");
   }
   if (use == Use::kWrite || (use == Use::kRead && stamp.is_async())) {

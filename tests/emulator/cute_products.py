@@ -15,7 +15,12 @@ PRODUCTS = [
     *(f"wgmma_{major}_{s}" for major in ("K", "MN") for s in ("INTER", "SW32", "SW64", "SW128")),
     "wgmma_registers",
 ]
-BOXES = {"box_2d": (8, 8), "box_3d": (16, 8, 2), "box_4d": (32, 8, 3, 2), "box_5d": (64, 8, 2, 3, 2)}
+BOXES = {
+    "box_2d": (8, 8),
+    "box_3d": (16, 8, 2),
+    "box_4d": (32, 8, 3, 2),
+    "box_5d": (64, 8, 2, 3, 2),
+}
 
 
 def product(name):
@@ -32,7 +37,11 @@ def box(name):
     expected, inside = torch.zeros_like(source), source.as_strided(sizes, strides[: len(sizes)])
     expected.as_strided(sizes, inside.stride()).copy_(inside)
     in_order = inside.permute(*reversed(range(len(sizes))))
-    return torch.cat([target[0], seen.flatten()]), torch.cat([expected[0], in_order.flatten()]), launch
+    return (
+        torch.cat([target[0], seen.flatten()]),
+        torch.cat([expected[0], in_order.flatten()]),
+        launch,
+    )
 
 
 def run_of_bytes(name):

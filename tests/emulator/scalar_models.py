@@ -114,7 +114,9 @@ def _words():
     yield Model("lop3.b32", *three, lambda a, b, c: a & b | ~a & c, ", 0xca")
     yield Model("bfind.shiftamt.u32", "u32", ("u32",), lambda a: 32 - a.bit_length() if a else -1)
     for mode, amount in ("wrap", lambda n: n % 32), ("clamp", lambda n: min(n, 32)):
-        yield Model(f"shf.l.{mode}.b32", *three, lambda a, b, n, f=amount: (b << 32 | a) << f(n) >> 32)
+        yield Model(
+            f"shf.l.{mode}.b32", *three, lambda a, b, n, f=amount: (b << 32 | a) << f(n) >> 32
+        )
         yield Model(f"shf.r.{mode}.b32", *three, lambda a, b, n, f=amount: (b << 32 | a) >> f(n))
 
 
@@ -179,7 +181,12 @@ def _conversions():
     for narrow, wide in ("f16", "f32"), ("bf16", "f32"), ("f32", "f64"):
         yield Model(f"cvt.{wide}.{narrow}", wide, (narrow,), float)
         yield Model(f"cvt.rn.{narrow}.{wide}", narrow, (wide,), float)
-    for mode, function in {"rni": torch.round, "rzi": torch.trunc, "rmi": torch.floor, "rpi": torch.ceil}.items():
+    for mode, function in {
+        "rni": torch.round,
+        "rzi": torch.trunc,
+        "rmi": torch.floor,
+        "rpi": torch.ceil,
+    }.items():
         yield Model(f"cvt.{mode}.f32.f32", "f32", ("f32",), _in_torch(function))
     for t in *SIGNED, *UNSIGNED, *BITS, "f32", "f64":
         yield Model(f"mov.{t}", t, (t,), lambda a: a)

@@ -110,12 +110,26 @@ def calibration():
 
 # Forms that our kernels may use although no calibration kernel executes them, and why.
 EXCEPTIONS = {
+    r"(ld|st)\.(global|shared|local)(\.v[24])?\.b\d+": (
+        "it has no layout, and test_instructions.py sends every width through every space"
+    ),
+    r"red\.global\.add\.f32": (
+        "it is the atom that Triton's kernel executes, less the result; see test_instructions.py"
+    ),
+    r"vote\.sync\.ballot\.b32": "Triton emits no vote; test_instructions.py checks it directly",
 }
 
 
 @pytest.mark.targets(only=["emulated"])
 def test_our_kernels_use_only_calibrated_forms(subject, gpu):
     attend(subject)
+    assert uncalibrated(gpu.launches) == set()
+
+
+@pytest.mark.targets(only=["cuda"], without=["gpu"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_wide_cuda_kernels_use_only_calibrated_forms(target, gpu, dtype):
+    attend(target.subject(dtype, dim=128))
     assert uncalibrated(gpu.launches) == set()
 
 
@@ -147,6 +161,4 @@ def uncalibrated(launches):
     known = forms(statement for launch in calibration() for statement in launch.executed)
     known |= {model.opcode for model in MODELS}
     used = forms(s for launch in launches for s in launch.program.entry.body.statements)
-    return {
-        form for form in used - known if not any(re.fullmatch(p, form) for p in EXCEPTIONS)
-    }
+    return {form for form in used - known if not any(re.fullmatch(p, form) for p in EXCEPTIONS)}

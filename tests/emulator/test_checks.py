@@ -90,6 +90,11 @@ BUGS = {
         <<bar.sync 0;|>>
         ld.global.b32 %r2, [%d1];  // here"""),
 
+    "global atomic on another warp's write": (RaceError, "atomically updates .* no barrier", """
+        st.global.b32 [%y4], 0; xor.b32 %r1, %t, 32; mad.wide.u32 %d1, %r1, 4, %y;
+        <<bar.sync 0;|>>
+        red.global.add.u32 [%d1], 1;  // here"""),
+
     "barrier that too few reach": (DeadlockError, "waits at line .* for a barrier", """
         bar.sync 1, <<128|160>>;  // here"""),
     "shuffle that half a warp skips": (DeadlockError, "the other lanes of its warp", """

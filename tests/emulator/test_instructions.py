@@ -81,7 +81,9 @@ def check(model):
     if model.result in FLOATS:
         dtype = FLOATS[model.result]
         got = words.to(INTEGERS[width(model.result)]).view(dtype).tolist()
-        wanted = [x and flush(torch.tensor(x, dtype=torch.float64).to(dtype).item()) for x in wanted]
+        wanted = [
+            x and flush(torch.tensor(x, dtype=torch.float64).to(dtype).item()) for x in wanted
+        ]
     else:
         got = [wrapped(word, model.result) for word in words.tolist()]
         wanted = [x and wrapped(x, model.result) for x in wanted]
@@ -142,12 +144,20 @@ def test_vectors_keep_their_order_through_every_space(space, is_generic, bits, c
         ("shfl.sync.up.b32 %r1, %t, 3, 0x1800, -1;", lambda t: t - 3 * (t % 8 >= 3)),
         ("shfl.sync.down.b32 %r1, %t, 3, 0x181f, -1;", lambda t: t + 3 * (t % 8 < 5)),
         ("shfl.sync.idx.b32 %r1, %t, 6, 0x1c1f, -1;", lambda t: t // 4 * 4 + 2),
-        ("shfl.sync.down.b32 %r2|%p1, %t, 3, 31, -1; selp.u32 %r1, 1, 0, %p1;", lambda t: t % 32 < 29),
+        (
+            "shfl.sync.down.b32 %r2|%p1, %t, 3, 31, -1; selp.u32 %r1, 1, 0, %p1;",
+            lambda t: t % 32 < 29,
+        ),
         ("vote.sync.ballot.b32 %r1, !%first, -1;", lambda t: -2 if t < 32 else -1),
         ("vote.sync.any.pred %p1, %first, -1; selp.u32 %r1, 1, 0, %p1;", lambda t: t < 32),
         ("vote.sync.all.pred %p1, !%first, -1; selp.u32 %r1, 1, 0, %p1;", lambda t: t >= 32),
         ("elect.sync _|%p1, -1; selp.u32 %r1, 1, 0, %p1;", lambda t: t % 32 == 0),
         ("bar.red.popc.u32 %r1, 0, !%first;", lambda t: 63),
+        (
+            """cvt.rn.f32.u32 %r2, %t; red.global.add.f32 [%x], %r2; bar.sync 0;
+            ld.global.f32 %r2, [%x]; cvt.rzi.s32.f32 %r1, %r2;""",
+            lambda t: sum(range(64)),
+        ),
         (
             "atom.global.cas.b32 %r2, [%x4], 5, 99; ld.global.b32 %r1, [%x4];",
             lambda t: 99 if t == 5 else t,

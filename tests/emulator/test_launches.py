@@ -170,6 +170,7 @@ def test_host_code_launches_its_kernel(arch):
     with emulator.gpu(arch) as gpu:
         assert reverse(x, 100, 60_000, opt_in=True) == 0
     assert x.tolist() == list(range(99, -1, -1))
+    assert gpu.launches[0].name == "reverse_row"
     assert gpu.launches[0].program.registers > 0
 
 

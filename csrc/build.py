@@ -56,6 +56,8 @@ def compile_objects() -> list[Path]:
     directory.mkdir(parents=True, exist_ok=True)
     objects, plan = [], _RULES
     for source in _files(".cu", ".cpp"):
+        if source.parent.name == "sm90":
+            continue
         name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
         compiler = shlex.join([*nvcc, *_COMMON_FLAGS, *_flags(source, archs)])
         escaped = re.sub("([$ :])", r"$\1", str(source))
@@ -95,9 +97,13 @@ def _flags(source: Path, archs: list[str]) -> list[str]:
     if source.suffix == ".cpp":
         headers = _pybind11_headers(), sysconfig.get_path("include")
         return ["-O2", host, *(f"-isystem={path}" for path in headers)]
-    code = ",".join([*(f"sm_{arch}" for arch in archs), "compute_80"])
+    if source.parent.name == "sm90":  # its instructions exist on that architecture alone
+        virtual, archs = "compute_90a", ["90a"] * ("90" in archs)
+    else:
+        virtual = "compute_80"
+    code = ",".join([*(f"sm_{arch}" for arch in archs), virtual])
     warnings = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
-    return ["-O3", host, warnings, f"-gencode=arch=compute_80,code=[{code}]"]
+    return ["-O3", host, warnings, f"-gencode=arch={virtual},code=[{code}]"]
 
 
 def _archs(nvcc: list[str]) -> list[str]:

@@ -74,7 +74,7 @@ def attention_forward(
     q_tile = load_tile(q_cursor, queries, SHAPE.qk_dim, SHAPE.slab)
 
     peak = tl.full([SHAPE.owned], float("-inf"), tl.float32)
-    mass = tl.zeros([SHAPE.owned], tl.float32)
+    mass = tl.full([SHAPE.owned], 0.0, tl.float32)  # Triton 3.6 refuses this shape in tl.zeros
     total = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
     if scoring.sinks is not None:  # a sink is one more key, whose value is 0
         peak = tl.load(scoring.sinks + first_head + queries.head) * LOG2_E

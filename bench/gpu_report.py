@@ -30,6 +30,7 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 450.0  # seconds for a stage
 RESULT = "{result}"  # in a command: a JSON file to take into the report
 _TAIL = 2000  # characters kept of what a stage printed
+_NO_TEST_RAN = re.compile(r"^\d+ skipped", re.MULTILINE)  # pytest lists any passes first
 
 
 class Stage(NamedTuple):
@@ -42,13 +43,14 @@ def plan(arch: str | None) -> dict[str, Stage]:
     """With no `arch` this is the rehearsal: the same commands, on the CPU and smaller."""
     python = sys.executable
     packattn = [python, "-m", "packattn"]
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-m", ""]
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rfEs", "-m", ""]
     if arch and importlib.util.find_spec("xdist"):
         pytest += ["-n", "6"]  # most of the time goes to Triton's compiler
 
     def contract(backend: str) -> Stage:
         place = f"{backend}-{'gpu' if arch else 'cpu'}"
-        return Stage([*pytest, "tests/contract", "-k", place], needs_gpu=backend != "torch")
+        threads = {"OMP_NUM_THREADS": "2"}  # or each worker's float64 reference takes every core
+        return Stage([*pytest, "tests/contract", "-k", place], threads, backend != "torch")
 
     def sanitizer(tool: str, backend: str) -> Stage:
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
@@ -88,6 +90,8 @@ def run_stage(stage: Stage, limit: float) -> dict[str, Any]:
         start = time.monotonic()
         status = _run(command, os.environ | (stage.environment or {}), log, limit)
         printed = log.read_text(errors="replace")
+        if status == "ok" and _NO_TEST_RAN.search(printed):
+            status = "skipped"
         record = {"status": status, "seconds": time.monotonic() - start}
         with contextlib.suppress(OSError, json.JSONDecodeError):  # it was cut short, or has none
             record["result"] = json.loads(result.read_text())

@@ -32,5 +32,14 @@ def test_a_report_survives_hangs_and_failures_and_grows_over_runs(tmp_path, monk
     assert list(results.read(path)["stages"]) == ["works"]
 
 
+def test_a_stage_whose_tests_all_skip_has_not_passed(tmp_path):
+    path = tmp_path / "test_two.py"
+    path.write_text("import pytest\ndef test_runs(): pass\ndef test_skips(): pytest.skip()\n")
+    command = [sys.executable, "-m", "pytest", "-q", str(path), "-k"]
+    for chosen, status in ("skips", "skipped"), ("test", "ok"):
+        stage = Stage([*command, chosen], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+        assert gpu_report.run_stage(stage, 120)["status"] == status
+
+
 def test_the_plan_for_a_gpu_has_the_stages_of_the_rehearsal():
     assert gpu_report.plan("sm_90").keys() == gpu_report.plan(None).keys()

@@ -28,6 +28,8 @@ from packattn.layout import Layout
 HEAD_SIZE = 64
 STEPS = 4  # whose documents are sorted together; a larger pool would leave a little less padding
 IGNORED = -100
+# Padding makes a batch of alpaca six times as large, and a padded token holds about 650 KB.
+GPU_BYTES_PER_TOKEN = 5_000_000
 Step = Callable[[GPT], Tensor]
 
 
@@ -72,6 +74,8 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: list[Step]
 def measure(workload: str, device: torch.device, seconds: float) -> dict[str, Any]:
     on_gpu, dtype = device.type == "cuda", options.default_dtype(device)
     tokens, width, layers, vocabulary = (16384, 1024, 8, 32000) if on_gpu else (1024, 128, 2, 256)
+    while on_gpu and tokens * GPU_BYTES_PER_TOKEN > torch.cuda.mem_get_info(device)[1]:
+        tokens //= 2
     lengths = workloads.lengths_of(workload, STEPS * tokens)
     size = -(-len(lengths) // STEPS)
     heads = width // HEAD_SIZE
@@ -106,6 +110,7 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
     rates = {name: sum(lengths) / timing.median for name, timing in timings.items()}
     return {
         "workload": workload,
+        "tokens_per_step": tokens,
         "model": {"width": width, "layers": layers, "vocabulary": vocabulary},
         "attention": {"torch": peer, "packattn": ours},
         "padding": 1 - sum(lengths) / sum(len(b) * max(b) for b in batches(lengths)),

@@ -1,5 +1,7 @@
 """Isolation, the same bits in any pack, zeros in padding, and linear memory."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -120,4 +122,12 @@ def test_the_kernels_allocate_little_besides_their_results(subject):
 
 def _peak(subject, tokens, **options):
     inputs = subject.inputs(tokens)
-    return peak_bytes(lambda: subject.run(inputs, [0, tokens], **options), subject.device)
+    run = partial(subject.run, inputs, [0, tokens], **options)
+    if subject.device.type != "cuda":
+        return peak_bytes(run, subject.device)
+    run()  # cuBLAS allocates its workspaces on first use
+    # Bytes asked for, since the allocator may hand out a cached block that is 1 MB larger.
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from emulator.errors import EmulationError
 
-# The executor counts on wrapping signed overflow, and on no fused operation that it did not ask for.
+# The executor needs signed overflow to wrap, and no fused operation that it did not ask for.
 _FLAGS = (
     *("-std=c++20", "-O3", "-march=native", "-fPIC", "-fvisibility=hidden"),
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),

@@ -77,7 +77,7 @@ class Device:
             program.local_bytes,
             _allotted(program.registers) or _most_registers(math.prod(block)),
             len(spans),
-            (library.Span * len(spans))(*spans),
+            (library.Span * len(spans))(*(library.Span(*span) for span in spans)),
             (parameters.address, parameters.size),
             hash((self.seed, len(self.launches))),
             self.instruction_limit,

@@ -7,6 +7,7 @@ import struct
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from emulator import build
 
@@ -49,11 +50,12 @@ class Report(ctypes.Structure):
 def load() -> ctypes.CDLL:
     objects = build.compile_directory(Path(__file__).parent / "native")
     library = ctypes.CDLL(str(build.shared_library("executor.so", objects)))
-    for function, result, *arguments in (
+    signatures: tuple[tuple[Any, ...], ...] = (
         (library.create_kernel, c_void_p, c_uint32),
         (library.destroy_kernel, None, c_void_p),
         (library.append_instruction, c_bool, c_void_p, c_char_p, c_char_p, c_int, c_uint32),
         (library.launch_kernel, c_bool, c_void_p, POINTER(Launch), POINTER(Report)),
-    ):
+    )
+    for function, result, *arguments in signatures:
         function.restype, function.argtypes = result, arguments
     return library

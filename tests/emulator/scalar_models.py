@@ -134,6 +134,10 @@ def _extreme(choose, keeps_nan):
     return function
 
 
+def _compared(relation, if_unordered, a, b):
+    return relation(a, b) if a == a and b == b else if_unordered
+
+
 def _fused(facts, a, b, c):
     """Rounded once, which `a * b + c` in doubles is not."""
     rough = a * b + c
@@ -162,15 +166,9 @@ def _floats(t):
             opcode = f"{choose.__name__}{'.NaN' * keeps_nan}.{end}"
             yield Model(opcode, t, (t, t), _extreme(choose, keeps_nan))
         for name in "eq", "ne", "lt", "le", "gt", "ge":
-            for u, answer in ("", False), ("u", True):
-                yield Model(
-                    f"setp.{name}{u}.{end}",
-                    "pred",
-                    (t, t),
-                    lambda a, b, f=getattr(operator, name), r=answer: (
-                        f(a, b) if a == a and b == b else r
-                    ),
-                )
+            for u in "", "u":
+                relation = partial(_compared, getattr(operator, name), bool(u))
+                yield Model(f"setp.{name}{u}.{end}", "pred", (t, t), relation)
         yield Model(f"setp.nan.{end}", "pred", (t, t), lambda a, b: a != a or b != b)
         yield Model(f"setp.num.{end}", "pred", (t, t), lambda a, b: a == a and b == b)
         if t != "f64":

@@ -79,7 +79,7 @@ def test_triton_product_fails_without_its_synchronisation(index, removed, error)
     text, count = re.subn(rf"(@!?%\w+\s+)?{removed}[^;]*;", "", entry.module.text)
     assert count
     broken = Program(ptx.Module(text).entries[entry.name])
-    with mock.patch.object(triton_driver, "_program", lambda *_: broken), pytest.raises(error):
+    with mock.patch.object(triton_driver, "_program", return_value=broken), pytest.raises(error):
         PRODUCTS[index].run()
 
 

@@ -1,0 +1,81 @@
+"""The work that the mma.sync kernels do, counted on the emulator."""
+
+import pytest
+
+from bench import counts
+from packattn import Layout
+from packattn.bench.case import Case
+from packattn.bench.workloads import draw
+from tests.targets import Target
+
+DIM = 128
+
+
+def launches(lengths, group=1, dim=DIM, arch="sm_80", **options):
+    target = Target("cuda", "emulated", arch)
+    subject = target.subject(dim=dim, heads=group)
+    with target.running() as gpu:
+        subject.run(subject.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
+    return gpu.launches
+
+
+def counted(lengths, **options):
+    return counts.Counts.of(launches(lengths, **options))
+
+
+def floor(lengths, group=1):
+    subject = Target("cuda", "emulated").subject()
+    return counts.floor(Case("", lengths, group, 1, DIM, subject.dtype, subject.device))
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.parametrize(("workload", "most_flops"), [("gsm8k", 1.6), ("sst2", 3.3)])
+def test_short_documents_stay_near_the_floor(workload, most_flops, group, deterministic):
+    lengths = draw(workload, 4096)
+    found = counted(lengths, group=group, deterministic=deterministic)
+    least_bytes, useful = floor(lengths, group)
+    # The floor has the backward read the output, which the kernels often have no need to.
+    assert 0.85 * least_bytes <= found.bytes_touched <= 1.1 * least_bytes
+    assert useful <= found.tensor_flops <= most_flops * useful
+    assert found.launches <= 4
+
+
+@pytest.mark.parametrize(("causal", "pieces"), [(True, 10), (False, 16)])
+@pytest.mark.parametrize("group", [1, 4])
+def test_a_document_that_fits_the_keys_takes_five_matmuls(group, causal, pieces):
+    """Of its sixteen pieces, a causal mask leaves ten."""
+    forward, backward = launches([64] * 8, group, causal=causal)
+    one_matmul = 8 * group * pieces * 2 * 16 * 16 * DIM
+    assert (forward.tensor_flops, backward.tensor_flops) == (2 * one_matmul, 5 * one_matmul)
+
+
+def test_the_backward_of_such_a_document_never_reads_the_output():
+    forward, backward = launches([64] * 8)
+    tensor, lse, offsets = 8 * 64 * DIM * 2, 8 * 64 * 4, 2 * 32
+    assert forward.bytes_touched == 4 * tensor + lse + offsets
+    assert backward.bytes_touched == 7 * tensor + lse + offsets
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
+def test_a_long_document_takes_five_matmuls_if_the_order_of_sums_is_free(arch):
+    _, useful = floor([2048])
+    assert useful <= counted([2048], arch=arch, deterministic=False).tensor_flops <= 1.15 * useful
+
+
+def test_a_window_skips_the_pieces_outside_it():
+    assert counted([2048], window=(64, 0)).tensor_flops <= counted([2048]).tensor_flops / 10
+
+
+def test_work_follows_the_real_tiles():
+    """One long document does not make short ones cost more, as a grid of the longest would."""
+    long, short, both = counted([1024]), counted([4] * 250), counted([4] * 250 + [1024])
+    assert both.tensor_flops == long.tensor_flops + short.tensor_flops
+    assert both.instructions <= 1.1 * (long.instructions + short.instructions)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
+@pytest.mark.parametrize(("dim", "group"), [(64, 3), (128, 1)])
+def test_no_bank_conflicts(arch, dim, group):
+    found = launches([1, 17, 40, 64, 200, 800], group, dim, arch, deterministic=False)
+    assert [launch.bank_conflicts for launch in found] == [0] * 4

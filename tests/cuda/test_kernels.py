@@ -1,0 +1,83 @@
+"""What the contract suite cannot know to aim at: these kernels' own seams, and their guards."""
+
+import pytest
+import torch
+
+from packattn import Layout
+from packattn.arguments import build_call
+from packattn.backends import cuda
+from packattn.checks import accuracy, counting, isolation
+from tests.contract.helpers import matches_reference
+from tests.targets import Target
+
+LONG = 768  # kLongDocument
+
+# At head size 128, the long backward has two teams on sm_80 and one on sm_89.
+both_forms = pytest.mark.parametrize("subject", ["sm_80", "sm_89"], indirect=True)
+
+
+@pytest.fixture
+def subject(request):
+    target = Target("cuda", "emulated", getattr(request, "param", "sm_80"))
+    with target.running(seed=1):
+        yield target.subject(dim=128, heads=3)
+
+
+def test_either_side_of_the_long_backward(subject):
+    lengths = [LONG - 1, LONG]
+    subject = subject._replace(heads=1)
+    counting.check(subject, Layout.from_lengths(lengths), sum(lengths) + 2, deterministic=False)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": False}, {"window": (LONG, 0)}, {"causal": False, "window": (7, LONG)}],
+    ids=["full", "left", "right"],
+)
+def test_masks_in_the_long_backward(subject, options):
+    counting.check(subject._replace(heads=1), [0, 5, 930], 930, deterministic=False, **options)
+
+
+@both_forms
+def test_the_long_backward_with_a_negative_scale_padding_and_a_gradient_for_the_lse(subject):
+    layout = Layout.from_segment_ids([0] * 3 + [1] * (LONG + 9) + [0] * 70 + [2] * 20)
+    inputs = subject.inputs(LONG + 102)
+    d_lse = torch.randn(3, LONG + 102, generator=torch.Generator().manual_seed(0))
+    options = {"deterministic": False, "scale": -0.1}
+    matches_reference(subject, inputs._replace(d_lse=d_lse), layout, **options)
+
+
+@pytest.mark.parametrize("window", [(0, 0), (5, 0), (0, 20), (16, 16), (47, 1)], ids=str)
+def test_narrow_windows_mix_local_rows_with_others_in_every_tile(subject, window):
+    layout, options = Layout.from_lengths([150, 64, 81]), {"causal": False, "window": window}
+    counting.check(subject, layout, 300, **options)
+    isolation.check(subject, layout, 300, **options)
+
+
+@pytest.mark.parametrize("kv_heads", [3, 6, 8])
+def test_each_way_to_put_key_heads_side_by_side(subject, kv_heads):
+    accuracy.check(subject._replace(dim=64, heads=kv_heads, kv_heads=kv_heads), [0, 70, 75], 80)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "used"),
+    [
+        ([0, 50, 2**31 - 1], None),
+        ([-(2**31), -5, 900], None),
+        ([60, 70, 900], None),
+        ([5000, 6000, 7000], None),
+        ([0, 50, 900], [2**31 - 1, -1]),
+    ],
+)
+def test_offsets_that_no_check_has_seen_stay_inside_the_tensors(subject, offsets, used):
+    """The emulator raises at any access outside an allocation."""
+    q, k, v, d_out, _ = subject._replace(heads=1).inputs(900)
+    call = build_call(q, k, v, [0, 900], deterministic=False)._replace(
+        q_offsets=torch.tensor(offsets, dtype=torch.int32),
+        q_used=used and torch.tensor(used, dtype=torch.int32),
+    )
+    out, lse = cuda.forward(call)
+    gradients = cuda.backward(call, out, lse, d_out, None)
+    first = min(max(offsets[0], 0), 900)  # tokens before it belong to no slot
+    assert all(x[first:].isfinite().all() for x in (out, *gradients[:3]))

@@ -1,0 +1,65 @@
+"""What ptxas made of the mma.sync kernels, for every architecture in the build."""
+
+import re
+from functools import cache
+
+import pytest
+import triton
+
+from emulator import binaries, build, extension
+
+# Two element types at two head sizes. The long backward has a second, smaller form at 128.
+KERNELS = {"forward": 4, "backward": 4, "backward_long": 10}
+sources = pytest.mark.parametrize("source", KERNELS)
+
+
+def object_file(source):
+    (path,) = (path for path in extension.objects() if path.name == f"sm80_{source}.o")
+    return path
+
+
+def dump(source, *flags):
+    return build.run([triton.knobs.nvidia.cuobjdump.path, *flags, str(object_file(source))])
+
+
+@cache
+def machine_code(source):
+    kernels = dump(source, "-sass", "-arch=sm_80").split("Function : ")[1:]
+    assert len(kernels) == KERNELS[source]
+    return {code.split()[0]: code for code in kernels}
+
+
+@sources
+def test_no_spills_and_no_local_memory(source):
+    listing = dump(source, "-res-usage")
+    usage = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", listing)
+    assert len(usage) == listing.count("Function ") >= KERNELS[source]
+    assert set(usage) == {("0", "0")}, listing
+
+
+@pytest.mark.parametrize("source", ["forward", "backward"])
+def test_registers_leave_room_for_two_blocks_or_three(source):
+    for (name, _), registers in binaries.register_counts(object_file(source)).items():
+        assert registers * 128 * (3 if "Li64E" in name else 2) <= 65536, name
+
+
+@sources
+def test_vectors_move_16_bytes_at_a_time(source):
+    """All else is one word: offsets, which are integers, and float32 statistics and sums."""
+    (ptx,) = binaries.embedded_ptx(object_file(source))
+    assert set(re.findall(r"cp\.async\.c\w\S* \[.*?\], \[.*?\], (\d+)", ptx)) == {"16"}
+    assert not re.search(r"\b(ld|st)\.(?!global|shared|param)", ptx), "an access with no space"
+    for access in set(re.findall(r"\b(?:ld|st|red|atom)\.global\S*", ptx)):
+        assert re.search(
+            r"\.v4\.[buf]32$|global(\.nc|\.add)?\.f32$|\.nc\.[su]32$|^st\.global\.u32$", access
+        )
+    for name, code in machine_code(source).items():
+        widths = set(re.findall(r"\b(?:LDG|STG|LDGSTS)\.E\S*?\.(U8|S8|U16|S16|64|128)\b", code))
+        assert widths == {"128"}, name
+
+
+@sources
+def test_ptxas_knows_that_warps_stay_whole(source):
+    """Once it doubts that, it gives up its uniform registers and guards every shuffle."""
+    for name, code in machine_code(source).items():
+        assert not re.search(r"BRA\.DIV|WARPSYNC", code), name

@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m examples.distributed [--fsdp] [--spl
 import argparse
 import itertools
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,7 +51,7 @@ def main() -> None:
         model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    documents = [list(text) for text in split_long(python_docstrings(), CAPACITY)]
+    documents: Any = [list(text) for text in split_long(python_docstrings(), CAPACITY)]
     sampler = PackedBatchSampler(
         [len(document) for document in documents],
         CAPACITY,

@@ -178,7 +178,8 @@ class _Probe:
         names = {
             module: name or type(module).__name__ for name, module in self._model.named_modules()
         }
-        inputs, trace = {}, {}
+        inputs: dict[nn.Module, Tensor | None] = {}
+        trace: dict[str, tuple[Tensor | None, Tensor | None]] = {}
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             inputs[module] = watch(_first_tensor((args, kwargs)))

@@ -8,7 +8,7 @@ load is even however long they are.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, split: SplitLayout, **options: An
     served, shares = q.shape[1] // units, _divide(units, len(split.sizes))
     k, v = (x.repeat_interleave(units // x.shape[1], dim=1) for x in (k, v))
     parts = q.unflatten(1, (units, served)).flatten(2), k, v
-    whole = _Trade.apply(torch.cat(parts, dim=2), split, shares, True)
+    whole = _trade(torch.cat(parts, dim=2), split, shares, True)
     q, k, v = whole.split([part.shape[2] for part in parts], dim=2)
 
     first = sum(shares[: split.rank]) * served
@@ -91,9 +91,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, split: SplitLayout, **options: An
 
     heads = [share * served for share in shares]
     if not options.get("return_lse"):
-        return _Trade.apply(result, split, heads, False)
+        return _trade(result, split, heads, False)
     out, lse = result  # sent together, so that ranks cannot order their backward passes differently
-    both = _Trade.apply(torch.cat([out, lse.T[..., None]], dim=2), split, heads, False)
+    both = _trade(torch.cat([out, lse.T[..., None]], dim=2), split, heads, False)
     return both[..., :-1].to(out.dtype), both[..., -1].T.to(lse.dtype)
 
 
@@ -184,4 +184,7 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Trade.apply(gradient, *ctx.reverse), None, None, None
+        return _trade(gradient, *ctx.reverse), None, None, None
+
+
+_trade: Callable[[Tensor, SplitLayout, list[int], bool], Tensor] = _Trade.apply

@@ -12,7 +12,9 @@ import torch.multiprocessing as mp
 def run_on_ranks(function, *arguments, world_size=2):
     """What `function(rank, *arguments)` returns on each rank. It must be defined in a module."""
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(_main, (world_size, Path(folder), function, arguments), nprocs=world_size)
+        mp.set_forkserver_preload(["packattn.hf.trainer"])  # imported once, for every rank
+        job = world_size, Path(folder), function, arguments
+        mp.start_processes(_main, job, nprocs=world_size, start_method="forkserver")
         return [
             torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)
         ]

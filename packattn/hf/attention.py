@@ -48,7 +48,12 @@ def attend(
     if output_attentions:
         raise refuse(module, 'attention weights are never formed; output_attentions needs "eager"')
     hooks.note_attention()
-    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "dropout_p": dropout,
+    }
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if isinstance(attention_mask, PackedMask):
         _check_agreement(module, attention_mask, q, k, is_causal, sliding_window)
@@ -79,9 +84,11 @@ def _attend_documents(
     if kept is None:
         return api.run(q, k, v, layout, **options)[0]
     kept = kept.to(q.device)
-    out = api.run(*(x.flatten(0, 1)[kept] for x in (q, k, v)), layout, **options)[0]
-    whole = out.new_zeros(q.shape[0] * q.shape[1], *out.shape[1:]).index_copy(0, kept, out)
-    return whole.unflatten(0, q.shape[:2])
+    rows = q.shape[:2]
+    q, k, v = (x.flatten(0, 1)[kept] for x in (q, k, v))
+    out = api.run(q, k, v, layout, **options)[0]
+    whole = out.new_zeros(rows.numel(), *out.shape[1:]).index_copy(0, kept, out)
+    return whole.view(*rows, *out.shape[1:])
 
 
 def _check_agreement(

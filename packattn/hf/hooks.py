@@ -16,9 +16,10 @@ import inspect
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,10 @@ from packattn.parallel import SplitLayout
 
 NAME = "packattn"
 _PACKED_CACHE = "_holds_packed_documents"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+eager: Callable[[_Function], _Function] = torch.compiler.disable
+_at_trace_time: Callable[[_Function], _Function] = torch.compiler.assume_constant_result
 
 
 @dataclass
@@ -75,7 +80,7 @@ def note_attention() -> None:
             forward.attended = True
 
 
-@torch.compiler.assume_constant_result
+@_at_trace_time
 def _note_while_tracing() -> bool:
     """Runs when the graph is traced and never again, so what it notes has to last."""
     _attend_when_compiled.update(type(forward.model) for forward in _open_forwards())
@@ -118,7 +123,7 @@ def _after(model: Any, _: object, output: Any) -> None:
         _leave(model, output)
 
 
-@torch.compiler.disable
+@eager
 def _enter(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None
 ) -> Any:
@@ -127,7 +132,7 @@ def _enter(
         outer = outer.outer
     running.forward = forward = Forward(model, outer, frame)
 
-    names = _parameters(type(model))
+    names = _parameters(model.__class__)
     arguments = dict(zip(names, args, strict=False)) | kwargs
     if model.config.is_encoder_decoder or arguments.get("encoder_hidden_states") is not None:
         raise refuse(model, "it has cross-attention, for which a batch gives no boundaries")
@@ -157,7 +162,7 @@ def _enter(
     return (*named, *args[len(named) :]), keywords
 
 
-@torch.compiler.disable
+@eager
 def _leave(model: Any, output: Any) -> None:
     forward = next((each for each in _open_forwards() if each.model is model), None)
     if forward is None:
@@ -249,7 +254,7 @@ def _complete(
                 "its loss has each token predict the next, which is wrong for shared prefixes. "
                 "Take the loss from the logits, with layout.target_indices()",
             )
-        if "position_ids" not in _parameters(type(model)):
+        if "position_ids" not in _parameters(model.__class__):
             raise refuse(model, "it takes no position_ids, so positions cannot restart")
         if positions is None:
             positions = changes["position_ids"] = documents.position_ids(rows, length)

@@ -14,10 +14,9 @@ import torch
 from transformers import masking_utils
 
 from packattn.hf.boundaries import Documents
-from packattn.hf.hooks import running
+from packattn.hf.hooks import eager, running
 from packattn.hf.refusals import UnsupportedError, refuse
 from packattn.parallel import SplitLayout
-
 
 _MISUSE = "it works on the attention mask itself, outside the attention interface"
 
@@ -56,7 +55,7 @@ class PackedMask:
     ndim = 4
 
 
-@torch.compiler.disable
+@eager
 def make_mask(**request: Any) -> Any:
     if isinstance(request.get("attention_mask"), PackedMask):
         return request["attention_mask"]

@@ -31,7 +31,7 @@ def refuse(who: object, reason: str) -> UnsupportedError:
 
 
 def check_structure(model: Any) -> None:
-    """Runs once for a model, packed or not, so that it fails at the first step and not a later one."""
+    """Runs once for a model, packed or not, so that it fails at the first step."""
     config = model.config.get_text_config()
     for name, module in _own_modules(model, ""):
         wide = isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1

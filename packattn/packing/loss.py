@@ -71,8 +71,8 @@ class StepLoss:
         self.count = torch.stack([self._shares(batch).sum() for batch in batches]).sum()
         self._ranks = 1
         if dist.is_available() and dist.is_initialized():
-            if self.count.device.type == "cpu" and dist.get_backend(group) == "nccl":
-                self.count = self.count.cuda()
+            if self.count.device.type == "cpu" and "cpu:" not in dist.get_backend_config(group):
+                self.count = self.count.to(torch.accelerator.current_accelerator())
             dist.all_reduce(self.count, group=group)
             self._ranks = dist.get_world_size(group)
         self.count = self.count.round()

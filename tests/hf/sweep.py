@@ -29,7 +29,7 @@ TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "modernbert"})
 MATCHES, WRONG, UNBUILT = "Matches", "SILENTLY WRONG", "Not checked: does not build tiny"
 REASONS = {
     "recurrent or convolution|not plain attention": "recurrent, convolution or sparse layers",
-    "never calls|works on the attention mask|mask of its own|hand its mask": "its own attention or mask",
+    "never calls|mask itself|mask of its own|hand its mask": "its own attention or mask",
     "takes no position_ids|place in the row": "positions cannot restart",
     "cross-attention|other tokens": "attends over other tokens",
     "was given '": "an attention keyword",

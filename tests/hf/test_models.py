@@ -164,7 +164,9 @@ def test_autocast_with_float32_weights():
     assert (logits - exact).norm() <= 2 * (theirs - exact).norm()
 
 
-@pytest.mark.parametrize("keys", [["position_ids"], ["position_ids", "cu_seq_lens_q", "seq_idx"]])
+@pytest.mark.parametrize(
+    "keys", [["position_ids"], pytest.param(["cu_seq_lens_q", "seq_idx"], marks=pytest.mark.slow)]
+)
 def test_no_layer_reads_a_tensor_on_the_host(keys):
     """Data-dependent code cannot be traced whole, and new boundaries must not trace again."""
     model, eager = pair("gemma2")
@@ -182,6 +184,7 @@ def test_no_layer_reads_a_tensor_on_the_host(keys):
     assert not any("item" in graph.code for graph in graphs)
 
 
+@pytest.mark.slow
 def test_a_whole_model_compiles():
     model, eager = pair()
     compiled = torch.compile(model, backend="eager")

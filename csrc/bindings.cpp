@@ -96,8 +96,12 @@ class Call {
     device_ = {index, capability, multiprocessors, shared_memory, reinterpret_cast<void*>(stream)};
   }
 
-  void forward(Address out, Address lse) const {
-    packattn::forward({problem_, vectors(out, "out"), pointer<float>(lse, "lse")}, device_);
+  int64_t forward_workspace_bytes() const { return packattn::forward_workspace_bytes(device_); }
+
+  void forward(Address out, Address lse, Address workspace) const {
+    packattn::forward({problem_, vectors(out, "out"), pointer<float>(lse, "lse"),
+                       forward_workspace_bytes() ? vectors(workspace, "workspace") : nullptr},
+                      device_);
   }
 
   int64_t workspace_bytes() const { return packattn::workspace_bytes(problem_, device_); }
@@ -130,7 +134,9 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<const DeviceArgument&, bool, int, int, int, int, int, const StridedArgument&,
                     const StridedArgument&, const StridedArgument&, Address, Address, int, int, int,
                     double, bool>())
-      .def("forward", &Call::forward, WithoutGil())
+      .def("forward_workspace_bytes", &Call::forward_workspace_bytes)
+      .def("forward", &Call::forward, py::arg("out"), py::arg("lse"), py::arg("workspace") = 0,
+           WithoutGil())
       .def("workspace_bytes", &Call::workspace_bytes)
       .def("backward", &Call::backward, WithoutGil());
 }

@@ -21,7 +21,8 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
 
-# Code for sm_80 also runs on sm_86 to sm_89. For any other GPU the driver compiles the PTX.
+# Code for sm_80 also runs on sm_86 to sm_89, and 90 stands for the kernels in sm90/. For any other
+# GPU the driver compiles the PTX.
 DEFAULT_ARCHS = ("80", "90", "120")
 
 _COMMON_FLAGS = ("-std=c++17", f"-I{SOURCES}")
@@ -56,8 +57,6 @@ def compile_objects() -> list[Path]:
     directory.mkdir(parents=True, exist_ok=True)
     objects, plan = [], _RULES
     for source in _files(".cu", ".cpp"):
-        if source.parent.name == "sm90":
-            continue
         name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
         compiler = shlex.join([*nvcc, *_COMMON_FLAGS, *_flags(source, archs)])
         escaped = re.sub("([$ :])", r"$\1", str(source))
@@ -100,7 +99,7 @@ def _flags(source: Path, archs: list[str]) -> list[str]:
     if source.parent.name == "sm90":  # its instructions exist on that architecture alone
         virtual, archs = "compute_90a", ["90a"] * ("90" in archs)
     else:
-        virtual = "compute_80"
+        virtual, archs = "compute_80", [arch for arch in archs if arch != "90"]
     code = ",".join([*(f"sm_{arch}" for arch in archs), virtual])
     warnings = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
     return ["-O3", host, warnings, f"-gencode=arch={virtual},code=[{code}]"]

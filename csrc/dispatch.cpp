@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "sm80/kernels.h"
+#include "sm90/kernels.h"
 
 namespace packattn {
 namespace {
@@ -34,20 +35,27 @@ class DeviceGuard {
   int previous_ = -1;
 };
 
+// No later GPU has this form of wgmma.
+bool is_hopper(const Device& device) { return device.capability == 90; }
+
 }  // namespace
+
+int64_t forward_workspace_bytes(const Device& device) {
+  return is_hopper(device) ? sm90::kCounterBytes : 0;
+}
 
 void forward(const Forward& problem, const Device& device) {
   const DeviceGuard guard(device.index);
-  sm80::forward(problem, device);
+  is_hopper(device) ? sm90::forward(problem, device) : sm80::forward(problem, device);
 }
 
-int64_t workspace_bytes(const Problem& problem, const Device& /*device*/) {
-  return sm80::workspace_bytes(problem);
+int64_t workspace_bytes(const Problem& problem, const Device& device) {
+  return is_hopper(device) ? sm90::workspace_bytes(problem) : sm80::workspace_bytes(problem);
 }
 
 void backward(const Backward& problem, const Device& device) {
   const DeviceGuard guard(device.index);
-  sm80::backward(problem, device);
+  is_hopper(device) ? sm90::backward(problem, device) : sm80::backward(problem, device);
 }
 
 }  // namespace packattn

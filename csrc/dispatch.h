@@ -5,6 +5,8 @@
 
 namespace packattn {
 
+// How much uninitialised memory `forward` needs in `workspace`.
+int64_t forward_workspace_bytes(const Device& device);
 void forward(const Forward& problem, const Device& device);
 
 // How much uninitialised memory `backward` needs in `workspace`; often none.

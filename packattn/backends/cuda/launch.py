@@ -22,7 +22,9 @@ Strided = tuple[int, int, int, int]
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     copies: list[Tensor] = []
     out, lse = empty_results(call.q, call.v)
-    _bind(call, copies).forward(out.data_ptr(), lse.data_ptr())
+    bound = _bind(call, copies)
+    workspace = _workspace(out, bound.forward_workspace_bytes())
+    bound.forward(out.data_ptr(), lse.data_ptr(), _address(workspace))
     return out, lse
 
 
@@ -32,8 +34,7 @@ def backward(
     copies: list[Tensor] = []
     bound = _bind(call, copies)
     d_q, d_k, d_v = (x.new_empty(x.shape) for x in call[:3])
-    size = bound.workspace_bytes()
-    workspace = out.new_empty(size, dtype=torch.uint8) if size else None
+    workspace = _workspace(out, bound.workspace_bytes())
     if out.data_ptr() % 16:
         out = out.clone()
     bound.backward(
@@ -76,16 +77,28 @@ def _bind(call: Call, copies: list[Tensor]) -> Any:
 
 
 def _strided(x: Tensor, copies: list[Tensor]) -> Strided:
-    """`x` where it lies, or, if 16-byte loads cannot read it, a copy that `copies` keeps alive."""
+    """`x` where it lies, or, if the kernels cannot read it, a copy that `copies` keeps alive."""
     shape, strides, address = x.shape, x.stride(), x.data_ptr()
     # The stride of an axis of size 1 is never used, and torch leaves any number there.
     row = 2 * strides[0] if len(shape) == 4 and shape[0] > 1 else 0
     token = 2 * strides[-3] if shape[-3] > 1 else 0
     head = 2 * strides[-2] if shape[-2] > 1 else 0
-    if strides[-1] == 1 and (address | row | token | head) % 16 == 0 and (token | head) < 2**32:
+    aligned = strides[-1] == 1 and (address | row | token | head) % 16 == 0
+    if aligned and (token | head) < 2**32 and not (0 in strides and _tma_refuses(x)):
         return address, row, token, head
     copies.append(x.clone(memory_format=torch.contiguous_format))
     return _strided(copies[-1], copies)
+
+
+def _tma_refuses(x: Tensor) -> bool:
+    """The driver's manual does not say that a tensor map may have a stride of 0."""
+    target = gpu.driver.describe(x.device)
+    is_expanded = any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True))
+    return is_expanded and target is not None and target.capability == 90
+
+
+def _workspace(beside: Tensor, size: int) -> Tensor | None:
+    return beside.new_empty(size, dtype=torch.uint8) if size else None
 
 
 def _address(x: Tensor | None) -> int:

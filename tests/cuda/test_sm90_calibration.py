@@ -1,0 +1,55 @@
+"""Every wgmma and TMA instruction that we ship is one that Triton's compiler emits too.
+
+tests/emulator/test_calibration.py holds all opcodes to that rule. Here the match is exact: the
+width, where A comes from, and which operands are transposed.
+"""
+
+import re
+
+import pytest
+import torch
+
+from tests.emulator import triton_boxes
+from tests.emulator.triton_products import BF16, Product
+from tests.targets import Target
+
+HOPPER = Target("cuda", "emulated", "sm_90")
+
+# A depth of 64 gives the 128-byte swizzle. Triton's "B" lies with its depth along the rows.
+PRODUCTS = [
+    *(Product("sm_90", "registers", BF16, (64, n, 64), "B") for n in (32, 64)),  # Q K^T
+    *(Product("sm_90", "registers", BF16, (64, n, 64)) for n in (64, 128)),  # P V
+    *(Product("sm_90", "tma", BF16, (64, n, 64), "B") for n in (32, 64)),  # K Q^T
+    *(Product("sm_90", "tma-add", BF16, (64, n, 64), "A") for n in (64, 128)),  # dS K
+]
+
+
+def forms(statements):
+    found = set()
+    for statement in statements:
+        opcode = re.sub(r"::(cta|cluster)|\.tile", "", statement.opcode)
+        if opcode.startswith("wgmma.mma_async"):
+            signs_and_transposes = (operand.terms for operand in statement.operands[4:])
+            found.add((opcode, len(statement.operands[1].terms), *signs_and_transposes))
+        elif ".bulk" in opcode or opcode.startswith("wgmma"):
+            found.add((opcode,))
+    return found
+
+
+@pytest.fixture(scope="module")
+def calibrated():
+    launches = []
+    for result, expected, launch in [*(p.run() for p in PRODUCTS), triton_boxes.run("above")]:
+        assert torch.equal(result, expected)
+        launches.append(launch)
+    return forms(statement for launch in launches for statement in launch.executed)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_our_forms_are_tritons(calibrated, dim):
+    subject = HOPPER.subject(dim=dim, heads=1)
+    with HOPPER.running() as gpu:
+        subject.run(subject.inputs(9), [0, 9])
+    shipped = forms(s for launch in gpu.launches for s in launch.program.entry.body.statements)
+    assert len(shipped) >= 12
+    assert shipped - calibrated == set()

@@ -33,8 +33,8 @@ from unittest import mock
 import torch
 
 from emulator import binaries, build, ptx, targets, tensor_map
-from emulator.device import Device
-from emulator.errors import EmulationError, LaunchError, UnsupportedError
+from emulator.device import Device, Span
+from emulator.errors import AccessError, EmulationError, LaunchError, UnsupportedError
 from emulator.program import Program
 
 _MAX_DYNAMIC_SHARED_MEMORY, _SHARED_MEMORY_CARVEOUT = 8, 9  # of cudaFuncAttribute
@@ -49,6 +49,9 @@ class _Context:
         default_factory=weakref.WeakValueDictionary
     )
     errors: list[Exception] = field(default_factory=list)
+
+    def allocations(self) -> list[Span]:
+        return [(storage.data_ptr(), storage.nbytes()) for storage in self.storages.values()]
 
 
 _contexts: list[_Context] = []
@@ -99,6 +102,7 @@ class _Library:
             self._callback(self._launch, c_char_p, words, words, c_size_t, POINTER(c_void_p)),
             self._callback(self._set_attribute, c_char_p, c_int, c_int),
             self._callback(_get_attribute, POINTER(c_int), c_int),
+            self._callback(_fill, c_size_t, c_int, c_size_t),
             self._callback(
                 _encode_tiled,
                 *(c_void_p, c_int, c_uint32, c_void_p, longs, longs, words, words),
@@ -110,7 +114,7 @@ class _Library:
         except OSError as error:
             raise UnsupportedError(f"the emulator's CUDA runtime is not enough: {error}") from None
         library.emulator_connect(
-            (c_void_p * 4)(*(ctypes.cast(f, c_void_p) for f in self._callbacks))
+            (c_void_p * len(self._callbacks))(*(ctypes.cast(f, c_void_p) for f in self._callbacks))
         )
 
     def _callback(self, function: Callable[..., None], *types: Any) -> Any:
@@ -158,7 +162,7 @@ class _Library:
             tuple(block[:3]),
             shared,
             [ctypes.string_at(pointers[i], p.size) for i, p in enumerate(program.entry.parameters)],
-            [(storage.data_ptr(), storage.nbytes()) for storage in context.storages.values()],
+            context.allocations(),
         )
 
     def _set_attribute(self, context: _Context, name: bytes, attribute: int, value: int) -> None:
@@ -182,6 +186,12 @@ def _get_attribute(context: _Context, value: Any, attribute: int) -> None:
     if attribute not in known:
         raise UnsupportedError(f"cudaDeviceGetAttribute: attribute {attribute} is not emulated")
     value[0] = known[attribute]
+
+
+def _fill(context: _Context, address: int, byte: int, count: int) -> None:
+    if count and not any(0 <= address - at <= size - count for at, size in context.allocations()):
+        raise AccessError(f"cudaMemsetAsync: no allocation holds {count} bytes at {address:#x}")
+    ctypes.memset(address, byte, count)
 
 
 def _encode_tiled(

@@ -31,6 +31,7 @@ struct Host {
                         size_t shared_bytes, void** arguments);
   const char* (*set_attribute)(const char* kernel, int attribute, int value);
   const char* (*get_attribute)(int* value, int attribute);
+  const char* (*fill)(void* address, int byte, size_t count);
   const char* (*encode_tiled)(void* map, int type, uint32_t rank, void* address,
                               const uint64_t* sizes, const uint64_t* strides, const uint32_t* box,
                               const uint32_t* element_strides, int interleave, int swizzle,
@@ -135,8 +136,7 @@ int cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsign
 }
 
 int cudaMemsetAsync(void* address, int byte, size_t count, void* /*stream*/) {
-  std::memset(address, byte, count);
-  return kSuccess;
+  return status(host.fill(address, byte, count));
 }
 
 int cudaGetDevice(int* device) { return *device = 0, kSuccess; }

@@ -19,3 +19,7 @@ extern "C" int reverse(float* values, int count, int shared_bytes, bool opt_in) 
   reverse_row<<<1, count, shared_bytes>>>({count, values});
   return cudaGetLastError();
 }
+
+extern "C" int clear(float* values, int count) {
+  return cudaMemsetAsync(values, 0, count * sizeof(float));
+}

@@ -110,6 +110,9 @@ def _permuted(a, b, selectors):
 
 def _words():
     three = "b32", ("b32",) * 3
+    yield Model(
+        "add.s16x2", "b32", ("b32",) * 2, lambda a, b: a + b - (a % 2**16 + b % 2**16 & 2**16)
+    )
     yield Model("prmt.b32", *three, _permuted)
     yield Model("lop3.b32", *three, lambda a, b, c: a & b | ~a & c, ", 0xca")
     yield Model("bfind.shiftamt.u32", "u32", ("u32",), lambda a: 32 - a.bit_length() if a else -1)

@@ -117,6 +117,8 @@ EXCEPTIONS = {
         "it is the atom that Triton's kernel executes, less the result; see test_instructions.py"
     ),
     r"vote\.sync\.ballot\.b32": "Triton emits no vote; test_instructions.py checks it directly",
+    r"bar\.arrive": "it is bar.sync less the wait; test_instructions.py hands data over with it",
+    r"atom\.global\.inc\.u32": "Triton emits no inc; test_instructions.py checks how it wraps",
 }
 
 

@@ -154,6 +154,16 @@ def test_vectors_keep_their_order_through_every_space(space, is_generic, bits, c
         ("elect.sync _|%p1, -1; selp.u32 %r1, 1, 0, %p1;", lambda t: t % 32 == 0),
         ("bar.red.popc.u32 %r1, 0, !%first;", lambda t: 63),
         (
+            """setp.lt.u32 %p1, %t, 32; mov.u32 %r1, 0;
+            @%p1 st.shared.b32 [%s4], %t; @%p1 bar.arrive 3, 64;
+            @!%p1 bar.sync 3, 64; @!%p1 ld.shared.b32 %r1, [%s4 + -128];""",
+            lambda t: max(t - 32, 0),
+        ),
+        (
+            "atom.global.inc.u32 %r2, [%x4], 9; ld.global.b32 %r1, [%x4];",
+            lambda t: t + 1 if t < 9 else 0,
+        ),
+        (
             """cvt.rn.f32.u32 %r2, %t; red.global.add.f32 [%x], %r2; bar.sync 0;
             ld.global.f32 %r2, [%x]; cvt.rzi.s32.f32 %r1, %r2;""",
             lambda t: sum(range(64)),

@@ -159,9 +159,12 @@ def test_unknown_target_is_refused():
         pass
 
 
+def host_calls():
+    return cuda_sources.load("host_calls.cu", "arch=compute_80,code=[compute_80,sm_80]")
+
+
 def reverse(x, count, shared_bytes=1024, opt_in=False):
-    library = cuda_sources.load("host_calls.cu", "arch=compute_80,code=[compute_80,sm_80]")
-    return library.reverse(*cuda_sources.pointers(x), count, shared_bytes, opt_in)
+    return host_calls().reverse(*cuda_sources.pointers(x), count, shared_bytes, opt_in)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -182,6 +185,15 @@ def test_error_that_host_code_drops_is_still_raised():
 def test_large_shared_memory_needs_the_opt_in():
     with pytest.raises(LaunchError, match="allows 49152"), emulator.gpu("sm_89"):
         reverse(torch.arange(100.0), 100, 49_153)
+
+
+def test_memset_stays_inside_its_allocation():
+    x = torch.ones(4)
+    with emulator.gpu("sm_80"):
+        host_calls().clear(*cuda_sources.pointers(x[2:]), 2)
+    with pytest.raises(emulator.AccessError, match="12 bytes"), emulator.gpu("sm_80"):
+        host_calls().clear(*cuda_sources.pointers(x[2:]), 3)
+    assert x.tolist() == [1, 1, 0, 0]
 
 
 def test_there_is_no_gpu_outside_the_block():

@@ -138,7 +138,8 @@ def _pybind11_headers() -> str:
 
 
 def _ninja() -> str:
-    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    """Python's own comes first: a ninja of another version would compile everything again."""
+    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
     if ninja is None:
         raise BuildError("the CUDA kernels are built with ninja. Install it: pip install ninja")
     return ninja

@@ -5,6 +5,7 @@ VENV ?= .venv
 # The versions to develop against. The oldest supported: TORCH="torch==2.11.0 triton==3.6.0".
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+OLD_TRITON := $(VENV)/triton-3.6
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -16,12 +17,15 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
 
 # Triton's interpreter takes over a whole process, so the contract suite runs once more for it.
-test: $(VENV)/.dev extension
+# The oldest Triton rejects some code that the newest takes, so one form runs on that too.
+test: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm and test_partial_tiles"
 	$(PYTEST)
 
-test-slow: $(VENV)/.dev extension
+test-slow: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) -m slow tests/contract
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "" tests/contract tests/triton -k "triton-sm or resources"
 	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
@@ -49,3 +53,6 @@ $(VENV)/.demo: pyproject.toml
 $(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
 	touch $@
+
+$(OLD_TRITON): | $(VENV)/.demo
+	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0

@@ -63,8 +63,10 @@ def build_call(
         sinks = _per_head(sinks, q, "sinks", [(q.shape[-2],)])
     scale = q.shape[-1] ** -0.5 if scale is None else _number(scale, "scale")
     softcap = 0.0 if softcap is None else _number(softcap, "softcap")
-    if softcap < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
+    if softcap and not 1e-30 <= softcap <= 1e30:  # the kernels divide by it in float32
+        raise ValueError(
+            f"softcap must be positive, from 1e-30 to 1e30, or 0 or None for no cap; got {softcap}"
+        )
     dropout_p = _number(dropout_p, "dropout_p")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")

@@ -35,7 +35,7 @@ def assert_agree(call, ours, theirs, leaf):
 )
 @pytest.mark.parametrize("name", ["", "_varlen", "_varlen_qkvpacked", "_varlen_kvpacked"])
 def test_flash_attn(qkv, offsets, name, options):
-    flash_attn = pytest.importorskip("flash_attn")
+    flash_attn = pytest.importorskip("flash_attn.flash_attn_interface")
     if options == "alibi":
         options = {"alibi_slopes": torch.rand(4, device="cuda")}
     arguments = {

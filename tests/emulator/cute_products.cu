@@ -132,7 +132,8 @@ __global__ void box_copy(const __grid_constant__ Load load, const __grid_constan
   copy_by_block(tile, make_tensor(make_gmem_ptr(seen), make_layout(product_each(shape(tile)))));
   if (threadIdx.x == 0) {
     auto part = store.get_slice(0);
-    copy(store, part.partition_S(tile), part.partition_D(store.get_tma_tensor(product_each(shape(tile)))));
+    copy(store, part.partition_S(tile),
+         part.partition_D(store.get_tma_tensor(product_each(shape(tile)))));
     tma_store_arrive();
     tma_store_wait<0>();
   }

@@ -35,14 +35,15 @@ using namespace calibration;
 // A is [m, k], B is [n, k] and C is [m, n]. With few multiprocessors, each block takes many tiles.
 extern "C" int pingpong(bfloat16_t* a, bfloat16_t* b, bfloat16_t* c, int m, int n, int k) {
   const Gemm::Arguments arguments{gemm::GemmUniversalMode::kGemm,
-                                    {m, n, k},
-                                    {a, {k, _1{}, 0}, b, {k, _1{}, 0}},
-                                    {{}, nullptr, {}, c, {n, _1{}, 0}},
-                                    {/*device_id=*/0, /*sm_count=*/2}};
+                                  {m, n, k},
+                                  {a, {k, _1{}, 0}, b, {k, _1{}, 0}},
+                                  {{}, nullptr, {}, c, {n, _1{}, 0}},
+                                  {/*device_id=*/0, /*sm_count=*/2}};
   const Gemm::Params parameters = Gemm::to_underlying_arguments(arguments, nullptr);
   cudaFuncSetAttribute(device_kernel<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        Gemm::SharedStorageSize);
-  device_kernel<Gemm><<<Gemm::get_grid_shape(parameters), Gemm::get_block_shape(),
-                          Gemm::SharedStorageSize>>>(parameters);
+  device_kernel<Gemm>
+      <<<Gemm::get_grid_shape(parameters), Gemm::get_block_shape(), Gemm::SharedStorageSize>>>(
+          parameters);
   return cudaGetLastError();
 }

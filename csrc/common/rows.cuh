@@ -38,6 +38,13 @@ struct SlotRows {
   Slot slot;
   int kv_head;
 
+  // The same rows, which the compiler cannot tell. So it computes their addresses afresh, where it
+  // would have kept earlier ones in registers that the accumulators need.
+  PACKATTN_DEVICE SlotRows anew() const {
+    return {
+        problem, {ptx::uniform(slot.offset), slot.length, slot.capacity}, ptx::uniform(kv_head)};
+  }
+
   // The query rows of the document, and of the padding after it.
   PACKATTN_DEVICE Range document() const { return of_tokens({0, slot.length}); }
   PACKATTN_DEVICE Range padding() const { return of_tokens({slot.length, slot.capacity}); }

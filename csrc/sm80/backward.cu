@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 3 : 2)
   if (tokens.begin >= work.slot.length) return;
   if (is_long(problem, work.slot)) return start_records<kElement>(problem, rows, tokens);
   KeyPass<kElement, kDim>(problem, rows, tokens.begin).run();
-  QueryPass<kElement, kDim>(problem, rows, tokens).run();
+  QueryPass<kElement, kDim>(problem, rows.anew(), tokens).run();
 }
 
 int64_t workspace_bytes(const Problem& problem) {

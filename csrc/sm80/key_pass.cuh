@@ -31,8 +31,9 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
           is_local(mask_, rows_, range_from(own_row, kPiece), range_from(first_key_, kStep));
       const PerRow lse = load_lse(problem_, rows_, own_row);
       ChunkedRows<kDim> out;
-      if (seen.count && !local)
+      if (seen.count && !local) {
         out.load(rows_.queries(problem_.out), own_row, rows_.document().end);
+      }
 
       ptx::wait_for_copies<0>();
       ptx::barrier(warp_);

@@ -112,7 +112,7 @@ class QueryPass {
 
   PACKATTN_DEVICE void take_rows(RowPiece& piece, int own_row) const {
     ChunkedRows<kDim> out;
-    out.load(rows_.queries(problem_.out), own_row, rows_.document().end);
+    out.load(rows_.anew().queries(problem_.out), own_row, rows_.document().end);
     const PerRow lse = load_lse(problem_, rows_, own_row);
     ptx::wait_for_copies<1>();
     __syncwarp();
@@ -158,7 +158,8 @@ class QueryPass {
     const ScoreTile staging = ScoreTile{shared_ + 2 * kBufferBytes}.from_row_piece(warp_);
     stage_scaled<kElement>(staging, 0, d_q, {problem_.scale, problem_.scale});
     __syncwarp();
-    store_rows<kPiece, kDim>(rows_.queries(problem_.d_q), staging, own_row, rows_.document().end);
+    store_rows<kPiece, kDim>(rows_.anew().queries(problem_.d_q), staging, own_row,
+                             rows_.document().end);
   }
 
   const Backward& problem_;

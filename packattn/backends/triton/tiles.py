@@ -74,6 +74,8 @@ def plan_for(arch: str, element_size: int, head_size: int, group: int) -> Plan:
     else:
         table = _BY_ARCH.get(arch, _MMA) if arch.startswith("sm_") else _ROCM
     plan = table[min(width for width in table if width >= head_size)]
+    if not arch.startswith("sm_"):  # with many slabs, ROCm's compiler does not finish
+        return Plan(*(tiles._replace(slab=max(tiles.slab, 64)) for tiles in plan))
     if plan is _MMA[128] and group == 1:  # here it is the third stage that spills, not the second
         return plan._replace(backward=plan.backward._replace(stages=2))
     return plan

@@ -90,12 +90,13 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 def _flags(source: Path, archs: list[str]) -> list[str]:
     host = f"-Xcompiler={','.join(_HOST_FLAGS)}"
+    plain = [host, "-Wno-deprecated-gpu-targets"]  # CUDA 12.8 warns of a default that goes unused
     if source.name == "digest.cpp":
         digest = _digest(path.read_bytes() for path in _files(".cu", ".cuh", ".cpp", ".h", ".py"))
-        return [host, f'-DPACKATTN_SOURCE_DIGEST="{digest}"']
+        return [*plain, f'-DPACKATTN_SOURCE_DIGEST="{digest}"']
     if source.suffix == ".cpp":
         headers = _pybind11_headers(), sysconfig.get_path("include")
-        return ["-O2", host, *(f"-isystem={path}" for path in headers)]
+        return ["-O2", *plain, *(f"-isystem={path}" for path in headers)]
     if source.parent.name == "sm90":  # its instructions exist on that architecture alone
         virtual, archs = "compute_90a", ["90a"] * ("90" in archs)
     else:

@@ -230,4 +230,6 @@ def test_no_model_is_silently_wrong(name):
     verdict, detail = sweep.judge(name)
     assert verdict != sweep.WRONG, detail
     listed = (sweep.ROOT / "packattn/hf/checked.txt").read_text().splitlines()
-    assert name not in listed or verdict in (sweep.MATCHES, sweep.UNBUILT), detail
+    table = (sweep.ROOT / "docs/transformers.md").read_text()
+    if f"With transformers {transformers.__version__} " in table:
+        assert (name in listed) == (verdict == sweep.MATCHES), detail

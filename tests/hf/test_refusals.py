@@ -22,7 +22,7 @@ IDS, POSITIONS, OFFSETS = BATCH["input_ids"], BATCH["position_ids"], BATCH["cu_s
         ("openai-gpt", {}, "never calls"),
         ("xglm", {}, "works on the attention mask itself"),
         ("bloom", {}, "takes no position_ids"),
-        ("falcon", {"alibi": True}, "cannot run with"),
+        ("deepseek_v32", {}, "not plain attention|'indices'"),
         ("llama4_text", {"attention_chunk_size": 16}, "in chunks"),
         ("llama4_text", {"floor_scale": 16}, "place in the row"),
     ],

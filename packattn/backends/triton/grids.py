@@ -75,7 +75,7 @@ def _classes(
     arch: str, dtype: torch.dtype, group: int, qk_dim: int, v_dim: int, is_backward: bool
 ) -> list[Kernel]:
     """The short class, then the other. The backward relies on that order."""
-    plan = plan_for(arch, dtype.itemsize, max(qk_dim, v_dim), group)
+    plan = plan_for(arch, dtype.itemsize, max(qk_dim, v_dim))
     if is_backward:
         function, both = attention_backward, (plan.short_backward, plan.backward)
     else:

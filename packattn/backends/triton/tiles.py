@@ -1,8 +1,8 @@
 """Which tiles a kernel gets. Nothing is autotuned, and nothing depends on the pack.
 
-A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes,
-the grouping and the document's own length, and on nothing else. `bench/kernel_resources.py`
-prints the compiler's figures behind each row.
+A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
+and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
+compiler's figures behind each row.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _SHORT_256 = _SHORT, _SHORT_WIDE
 # By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
     64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 64, 4, 3)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 32, 4, 2)),
     256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
 _HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
@@ -68,7 +68,7 @@ _FLOAT32 = {  # no tensor cores, on any GPU
 _BY_ARCH = {"sm_90": _HOPPER, "sm_100": _HOPPER}
 
 
-def plan_for(arch: str, element_size: int, head_size: int, group: int) -> Plan:
+def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
     if element_size == 4:
         table = _FLOAT32
     else:
@@ -76,6 +76,4 @@ def plan_for(arch: str, element_size: int, head_size: int, group: int) -> Plan:
     plan = table[min(width for width in table if width >= head_size)]
     if not arch.startswith("sm_"):  # with many slabs, ROCm's compiler does not finish
         return Plan(*(tiles._replace(slab=max(tiles.slab, 64)) for tiles in plan))
-    if plan is _MMA[128] and group == 1:  # here it is the third stage that spills, not the second
-        return plan._replace(backward=plan.backward._replace(stages=2))
     return plan

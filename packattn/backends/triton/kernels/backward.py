@@ -2,21 +2,22 @@
 
 The program that owns tile `j` of a document and one key head works in two phases:
 
-    1. dK and dV of key tile j, summed over the group's heads       . . . .      1: a column
-    2. dQ of the queries in tile j, one piece for each head         2 * . .      2: a row
-                                                                    . 1 . .      *: both
-Under a causal mask their sum is the same for every `j`. Keeping    . 1 . .
-the phases apart keeps their accumulators out of each other's registers.
+    1. dQ of the queries in tile j, one piece for each head         . . . .      1: a row
+    2. dK and dV of key tile j, summed over the group's heads       1 * . .      2: a column
+                                                                    . 2 . .      *: both
+Under a causal mask their sum is the same for every `j`. Keeping    . 2 . .
+the phases apart keeps their accumulators out of each other's registers. Phase 2 needs all that a
+thread has, so it comes last, when nothing else is live.
 
     dS = P * (dO V^T - delta),    delta = rowsum(dO * O) - dLSE
 
-Phase 1 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
+Phase 2 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
 tokens each program works that out first, into a scratch copy of its own: the launch reads O and dO
 anyway, so this adds no traffic past the cache. A longer document would reread them too often. Its
 delta is stored once, by the programs of the short class's launch, which comes first and has nothing
 else to do there.
 
-Delta stays out of phase 1's loop for a second reason. On sm_90, Triton 3.9 single-buffers a tile of
+Delta stays out of phase 2's loop for a second reason. On sm_90, Triton 3.9 single-buffers a tile of
 dO that also feeds arithmetic, and refills it while `wgmma` is still reading it.
 """
 
@@ -27,6 +28,7 @@ import triton.language as tl
 
 from packattn.backends.triton.kernels.documents import (
     find_tile,
+    for_head,
     in_size_class,
     is_edge,
     keys_of_tile,
@@ -140,9 +142,14 @@ def key_gradients(
     d_k = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
     d_v = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
 
+    # A short document needs its heads folded to fill a step. In a long one the heads take turns,
+    # which spares the registers for each row's head.
+    FOLD: tl.constexpr = SHAPE.group if SHAPE.short else 1
+    TURNS: tl.constexpr = SHAPE.group // FOLD
     start, stop = queries_seeing(keys, document)
-    for first_row in range(start * SHAPE.group, stop * SHAPE.group, SHAPE.step):
-        queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
+    for turn in range(tl.cdiv((stop - start) * FOLD, SHAPE.step) * TURNS):
+        first_row = start * FOLD + turn // TURNS * SHAPE.step
+        queries = for_head(make_tile(first_row, document.q, SHAPE.step, FOLD), turn % TURNS)
         q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
         lse = load_statistic(work.lse, queries)
@@ -150,7 +157,7 @@ def key_gradients(
 
         # These sums run over rows, so rows past the document's end must be masked as well.
         edge = is_edge(queries, keys, document, SHAPE.owned)
-        edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
+        edge |= first_row + SHAPE.step > document.q.length * FOLD
         weights, d_products = differentiate_softmax(
             all_products(k, q), all_products(v, d_out),
             lse, delta, queries, keys, edge, work, scoring, 1,
@@ -202,7 +209,7 @@ def attention_backward(
     d_sinks: tl.tensor,  # [heads, tokens]: each row's term of the sum
     slots: Slots,
     scoring: Scoring,
-    parts: tl.int32,  # 1, or 1 + group to give phase 1 and each piece of phase 2 a program each
+    parts: tl.int32,  # 1, or 1 + group to give phase 2 and each piece of phase 1 a program each
     slot_count: tl.int32,
     kv_heads: tl.int32,
     q_tokens: tl.int32,
@@ -250,18 +257,6 @@ def attention_backward(
             store_delta(work, first_piece * SHAPE.owned, stop_piece * SHAPE.owned, SHAPE, HAS_D_LSE)
         return
 
-    if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
-        keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
-        if ~shares_delta:
-            start, stop = queries_seeing(keys, document)
-            store_delta(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
-            tl.debug_barrier()
-        d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
-        d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
-        d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
-        store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)
-        store_tile(d_v_cursor, keys, d_v_tile, keys.in_document, SHAPE.v_dim)
-
     d_q_cursor = open_contiguous(d_q, document.q, heads, first_head, SHAPE.qk_dim)
     for piece in range(first_piece, stop_piece):
         queries = make_tile(piece * SHAPE.owned, document.q, SHAPE.owned, SHAPE.group)
@@ -274,3 +269,15 @@ def attention_backward(
             store_statistic(
                 open_statistic(d_sinks, document.q, q_tokens, first_head), queries, terms
             )
+
+    if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
+        keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
+        if ~shares_delta:
+            start, stop = queries_seeing(keys, document)
+            store_delta(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
+            tl.debug_barrier()
+        d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
+        d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
+        d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
+        store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)
+        store_tile(d_v_cursor, keys, d_v_tile, keys.in_document, SHAPE.v_dim)

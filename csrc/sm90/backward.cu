@@ -1,5 +1,4 @@
-// The backward. plan.cuh has its jobs, and buffers.cuh its shared memory. No block waits for
-// another.
+// The backward. plan.cuh has its jobs, and buffers.cuh its shared memory. Blocks are independent.
 //
 // Thread roles (schedule.cuh).
 //   warp 0         loads

@@ -126,8 +126,7 @@ class KeySeat {
     await_products<0>(d_v_, d_k_, rounded, d_scores);
   }
 
-  // A narrow step leaves the first columns as they were. They only reach rows of dQ that are
-  // dropped.
+  // A narrow step leaves the first columns as they were. They reach only unused rows of dQ.
   template <int kPieces>
   PACKATTN_DEVICE void publish(const ptx::Fragment (&d_scores)[kPieces], QueryBuffer buffer,
                                Duty duty) const {

@@ -73,8 +73,7 @@ class Plan {
     return !span_.empty() && !is_summed && !is_local(span_);
   }
 
-  // Calls `visit(sweep, bundle)` for each two boxes of the span, of which at least one is not
-  // local.
+  // Calls `visit(sweep, bundle)` for each two boxes of the span, unless both are local.
   template <typename Visit>
   PACKATTN_DEVICE void for_each_sweep(Visit visit) const {
     const int step = fold_.tile_tokens();

@@ -8,8 +8,7 @@
 //   size    dim      heads   tokens of a tile   row_length   rows
 //
 // and a box reads token start + step. For n tokens of a tile's T, the steps run from n - T up to n.
-// The negative ones are out of bounds, so they arrive as zeros, and the rest end where the box
-// does.
+// The negative ones are out of bounds, so they arrive as zeros, and the rest end with the box.
 #pragma once
 
 #include "common/work.cuh"

@@ -129,7 +129,9 @@ def test_no_tokens_give_an_empty_output_in_the_graph(subject):
 
 
 @pytest.mark.targets(slow=["emulated", "cpu"], without=["interpreted"])
-def test_more_documents_than_a_grid_axis_holds(subject):
+def test_more_documents_than_a_grid_axis_holds(subject, gpu):
+    if gpu:  # Emulated blocks run one after another, so one persistent block draws every job.
+        gpu.instruction_limit *= 8
     inputs = subject.inputs(140_000)
     results = subject.run(inputs, torch.arange(0, 140_001, 2))
     for start in 0, 131_000, 139_800:

@@ -89,6 +89,24 @@ def test_ddp_fsdp_and_the_split_pack(ranks, case):
         torch.testing.assert_close(results[case], gradients_of_one(case[0], case[-1]))
 
 
+def in_pairs(rank):
+    """Ranks 0 and 1 share their packs, and so do 2 and 3."""
+    group, _ = torch.distributed.new_subgroups(2)
+    model = DistributedDataParallel(tiny.model("llama"))
+    sampler = PackedBatchSampler(LENGTHS, 30, rank=rank // 2, world_size=2)
+    packs = [[DOCUMENTS[index] for index in indices] for indices in sampler]
+    parts = [split_batch(Collator()(pack), group) for pack in packs]
+    step_loss = StepLoss(parts, average="document")
+    for part in parts:
+        step_loss(model(**part).logits, part).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_split_packs_combine_with_data_parallelism():
+    for gradients in run_on_ranks(in_pairs, world_size=4):
+        torch.testing.assert_close(gradients, gradients_of_one("llama", "document"))
+
+
 def test_packed_trainer_shards_once(ranks):
     for results in ranks:
         torch.testing.assert_close(results["trainer"], gradients_of_one("llama", "token"))

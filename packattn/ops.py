@@ -144,7 +144,7 @@ class _Attention(torch.autograd.Function):
 
 
 # `Function.apply` only unwraps the tensors of `torch.func`, whose calls take the ops instead.
-_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Attention).apply
 
 
 def _register(name: str, schema: str, real: Any, fake: Any) -> None:

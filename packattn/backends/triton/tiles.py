@@ -36,13 +36,13 @@ class Plan(NamedTuple):
 _SHORT = Tiles(32, 32, 32, 2, 1)
 _SHORT_WIDE = Tiles(16, 16, 16, 4, 1)
 _SHORT_64 = _SHORT, Tiles(32, 32, 32, 2, 2)
-_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 2)
+_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 1)
 _SHORT_256 = _SHORT, _SHORT_WIDE
 
 # By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
     64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 32, 4, 2)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 64, 4, 2)),
     256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
 }
 _HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps

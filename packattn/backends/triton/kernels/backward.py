@@ -28,7 +28,6 @@ import triton.language as tl
 
 from packattn.backends.triton.kernels.documents import (
     find_tile,
-    for_head,
     in_size_class,
     is_edge,
     keys_of_tile,
@@ -142,14 +141,9 @@ def key_gradients(
     d_k = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
     d_v = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
 
-    # A short document needs its heads folded to fill a step. In a long one the heads take turns,
-    # which spares the registers for each row's head.
-    FOLD: tl.constexpr = SHAPE.group if SHAPE.short else 1
-    TURNS: tl.constexpr = SHAPE.group // FOLD
     start, stop = queries_seeing(keys, document)
-    for turn in range(tl.cdiv((stop - start) * FOLD, SHAPE.step) * TURNS):
-        first_row = start * FOLD + turn // TURNS * SHAPE.step
-        queries = for_head(make_tile(first_row, document.q, SHAPE.step, FOLD), turn % TURNS)
+    for first_row in range(start * SHAPE.group, stop * SHAPE.group, SHAPE.step):
+        queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
         q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
         lse = load_statistic(work.lse, queries)
@@ -157,7 +151,7 @@ def key_gradients(
 
         # These sums run over rows, so rows past the document's end must be masked as well.
         edge = is_edge(queries, keys, document, SHAPE.owned)
-        edge |= first_row + SHAPE.step > document.q.length * FOLD
+        edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
         weights, d_products = differentiate_softmax(
             all_products(k, q), all_products(v, d_out),
             lse, delta, queries, keys, edge, work, scoring, 1,

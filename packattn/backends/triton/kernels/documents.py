@@ -119,14 +119,6 @@ def make_tile(first_row: tl.tensor, span: Span, SIZE: tl.constexpr, GROUP: tl.co
 
 
 @triton.jit
-def for_head(tile: Tile, head: tl.tensor) -> Tile:
-    return Tile(
-        tile.first_token, tile.last_token, tile.token, tile.head + head, tile.in_document,
-        tile.in_slot,
-    )  # fmt: skip
-
-
-@triton.jit
 def position_of(query: tl.tensor, document: Document) -> tl.tensor:
     """Where a query stands among the keys. The last query stands at the last key."""
     return query + (document.kv.length - document.q.length)

@@ -29,10 +29,10 @@ test-slow: $(VENV)/.dev $(OLD_TRITON) extension
 	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
-	ruff check
-	ruff format --check
-	mypy
-	lint-imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 	git ls-files -z '*.cu' '*.cuh' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 
 extension: $(VENV)/.demo

@@ -8,6 +8,7 @@ routes run the same functions.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,11 +30,9 @@ _CALL = (
 
 def attend(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     """The output and the LSE, attached to the autograd graph."""
-    results: tuple[Tensor, Tensor]
-    if _is_watched(call.q):
-        results = torch.ops.packattn.flash_attn_forward(*call, backend)
-    else:
-        results = _apply(call.q, call.k, call.v, call.sinks, call, backend)
+    if not _is_watched(call.q):
+        return _apply(call.q, call.k, call.v, call.sinks, call, backend)
+    results: tuple[Tensor, Tensor] = torch.ops.packattn.flash_attn_forward(*call, backend)
     return results
 
 
@@ -144,7 +143,7 @@ class _Attention(torch.autograd.Function):
 
 
 # `Function.apply` only unwraps the tensors of `torch.func`, whose calls take the ops instead.
-_apply: Any = super(torch.autograd.Function, _Attention).apply
+_apply: Callable[..., tuple[Tensor, Tensor]] = super(torch.autograd.Function, _Attention).apply
 
 
 def _register(name: str, schema: str, real: Any, fake: Any) -> None:

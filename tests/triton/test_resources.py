@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import triton
 
 from bench.kernel_resources import SHARED_MEMORY, compile_kernels, spills
 
@@ -46,13 +47,19 @@ def test_the_tuned_kernels(arch, dtype, head_size, group):
         code = list(kernel.machine_code.values())
         assert kernel.shared_memory <= SHARED_MEMORY[arch]
         assert kernel.inner_loops, f"{kernel.name} has no loop on the tensor cores"
-        assert not any(map(spills, kernel.inner_loops)), kernel.name
         if arch == "sm_90" and "short" not in kernel.name:
             assert any("HGMMA" in text for text in code)
         # Offsets and row statistics are 4 bytes wide. Nothing moves in 2 or 8.
         moves = [text for text in code if re.search(r"\b(LDG|STG|LDGSTS)\.", text)]
         assert any(".128" in text for text in moves)
         assert not [text for text in moves if re.search(r"(LDG|STG)\S*\.([US]16|64)\b", text)]
+
+    spilling = [kernel.name for kernel in kernels if any(map(spills, kernel.inner_loops))]
+    # The one known miss, which docs/kernels.md explains.
+    if triton.__version__.startswith("3.6.") and (arch, head_size) == ("sm_80", 128) and group > 1:
+        assert spilling == ["backward"]
+        pytest.xfail("Triton 3.6 spills in this kernel's loop")
+    assert spilling == []
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, const Axis (&axes
   for (size_t i = 0; i < kRank; ++i) {
     sizes[i] = axes[i].size, strides[i] = axes[i].stride, box[i] = axes[i].box, steps[i] = 1;
   }
-  alignas(64) CUtensorMap map;
+  CUtensorMap map;
   const CUresult status =
       encoder(&map, type, kRank, const_cast<void*>(data), sizes.data(), strides.data() + 1,
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,

@@ -24,16 +24,7 @@ from packattn.parallel import split_batch
 CAPACITY, ACCUMULATION, STEPS = 512, 2, 10
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--fsdp", action="store_true", help="shard the weights, in place of DDP")
-    parser.add_argument("--split", action="store_true", help="share each pack among the ranks")
-    arguments = parser.parse_args()
-
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+def train(device: torch.device, fsdp: bool, split: bool) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)
@@ -43,7 +34,7 @@ def main() -> None:
         attn_implementation="packattn",
     )  # fmt: skip
     model = LlamaForCausalLM(config).to(device)
-    if arguments.fsdp:
+    if fsdp:
         mesh = init_device_mesh(device.type, (ranks,))
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
@@ -55,8 +46,8 @@ def main() -> None:
     sampler = PackedBatchSampler(
         [len(document) for document in documents],
         CAPACITY,
-        rank=0 if arguments.split else rank,  # ranks that share a pack must draw the same one
-        world_size=1 if arguments.split else ranks,
+        rank=0 if split else rank,  # ranks that share a pack must draw the same one
+        world_size=1 if split else ranks,
     )
     loader = iter(DataLoader(documents, batch_sampler=sampler, collate_fn=Collator()))
 
@@ -65,7 +56,7 @@ def main() -> None:
             {key: x.to(device) if torch.is_tensor(x) else x for key, x in batch.items()}
             for batch in itertools.islice(loader, ACCUMULATION)
         ]
-        batches = [split_batch(batch) for batch in batches] if arguments.split else batches
+        batches = [split_batch(batch) for batch in batches] if split else batches
         step_loss, total = StepLoss(batches), torch.zeros((), device=device)
         for batch in batches:
             inputs = {key: x for key, x in batch.items() if key != "labels"}
@@ -77,7 +68,20 @@ def main() -> None:
         dist.all_reduce(total)
         if rank == 0:
             print(f"step {step}: loss {total:.4f} on {step_loss.count:.0f} targets")
-    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--fsdp", action="store_true", help="shard the weights, in place of DDP")
+    parser.add_argument("--split", action="store_true", help="share each pack among the ranks")
+    arguments = parser.parse_args()
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(device, arguments.fsdp, arguments.split)
+    dist.destroy_process_group()  # only now: a DDP model that outlives its group can hang on gloo
 
 
 if __name__ == "__main__":

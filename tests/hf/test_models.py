@@ -1,5 +1,6 @@
 """The oracle is always each document run alone, with "eager"."""
 
+import copy
 import subprocess
 import sys
 
@@ -191,6 +192,22 @@ def test_a_whole_model_compiles():
     for order in (DOCUMENTS, DOCUMENTS[::-1]):
         assert_close(compiled(**Collator()(order)).logits[0], tiny.alone(eager, order))
     torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_the_hooks_break_no_graph_for_other_attention():
+    model, ids = tiny.model("llama", "sdpa"), DOCUMENTS[0][None]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(compiled(ids, use_cache=False).logits, model(ids).logits)
+    torch.compiler.reset()
+
+
+def test_a_copy_of_a_model_is_hooked_once():
+    model, eager = pair()
+    twin = copy.deepcopy(model)
+    twin.lm_head = copy.deepcopy(twin.lm_head)
+    assert len(twin._forward_pre_hooks) == 1
+    assert_close(twin(**flat("position_ids")).logits[0], tiny.alone(eager, DOCUMENTS))
 
 
 def test_switching_an_existing_model():

@@ -55,7 +55,7 @@ def _figure(**options: object) -> Any:
     try:
         return importlib.import_module("matplotlib.figure").Figure(**options)
     except ImportError:
-        raise ImportError("a plot needs matplotlib: pip install 'packattn[plot]'") from None
+        raise ImportError("a plot needs matplotlib: install it, or the `plot` extra") from None
 
 
 def _fixed_length(case: dict[str, Any]) -> int | None:

@@ -96,8 +96,9 @@ def read_histogram(path: Path) -> Counter[int]:
             raise ValueError(f"{path} is not a JSON list: {error}") from None
     histogram: Counter[int] = Counter()
     for number, row in enumerate(rows, 1):
-        fields = row.replace(" ", "").strip()
-        if match := re.fullmatch(r"(\d+)(?:,(\d+))?", fields):
+        cells = (cell.strip().strip('"' * (unit == "line")) for cell in re.split("[,;\t]", row))
+        fields = ",".join(cells).rstrip(",").lower()
+        if match := re.fullmatch(r"(\d+)(?:\.0+)?(?:,(\d+)(?:\.0+)?)?", fields):
             histogram[int(match[1])] += int(match[2] or 1)
         elif fields and not (number == 1 and fields in ("length", "length,count")):
             raise ValueError(

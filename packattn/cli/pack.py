@@ -105,7 +105,7 @@ def _check(arguments: argparse.Namespace) -> None:
     needs += [("matplotlib", "plot")] if arguments.plot else []
     for module, extra in needs:
         if importlib.util.find_spec(module) is None:
-            raise ImportError(f'this needs {module}: pip install "packattn[{extra}]"')
+            raise ImportError(f"this needs {module}: install it, or the `{extra}` extra")
     pack([], arguments.capacity, **_options(arguments))
     if arguments.plot is not None:
         from packattn.packing.files.plot import formats

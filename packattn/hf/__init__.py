@@ -15,7 +15,7 @@ try:
     from transformers import AttentionInterface, AttentionMaskInterface
 except ImportError as error:
     raise ImportError(
-        'packattn.hf needs transformers 5.17 or later: pip install "packattn[hf]"'
+        "packattn.hf needs transformers 5.17 or later: install it, or the `hf` extra"
     ) from error
 
 from packattn.hf import attention, hooks, masks

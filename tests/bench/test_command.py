@@ -53,7 +53,15 @@ def test_a_wrong_or_broken_contender_is_not_timed_and_the_rest_go_on(tmp_path, m
     assert "out of order" in rows["flex"]["reason"]
 
 
-@pytest.mark.parametrize("text", ["[24, 0]", "24\n24\n", "\ufefflength,count\r\n24,7\r\n\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[24, 0]",
+        "24\n24\n",
+        '"Length";"Count"\n"24.0"; 2\n;\n',
+        "\ufefflength,count\r\n24,7\r\n\r\n",
+    ],
+)
 def test_the_users_own_lengths(tmp_path, text):
     (tmp_path / "lengths").write_text(text, encoding="utf-8")
     _, result = run(tmp_path, "--lengths", str(tmp_path / "lengths"), "--contenders", "sdpa-loop")
@@ -61,7 +69,8 @@ def test_the_users_own_lengths(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("3\n-4\n", "line 2"), ("[3, 1.5]", "entry 2"), ("0\n", "no document")]
+    ("text", "message"),
+    [("3\n-4\n", "line 2"), ("[3, 1.5]", "entry 2"), ("0\n", "no document"), ("2 4\n", "line 1")],
 )
 def test_a_bad_file_of_lengths(tmp_path, capsys, text, message):
     (tmp_path / "lengths").write_text(text)

@@ -49,7 +49,7 @@ def _solve(
     try:
         from scipy.optimize import nnls
     except ImportError:
-        raise ImportError('"nnlshp" needs SciPy: pip install "packattn[data]"') from None
+        raise ImportError('"nnlshp" needs SciPy: install it, or the `data` extra') from None
 
     matrix = np.zeros((len(target), len(packs)))
     np.add.at(matrix, (packs, np.arange(len(packs))[:, None]), weights[packs])

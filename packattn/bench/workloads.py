@@ -97,10 +97,10 @@ def read_histogram(path: Path) -> Counter[int]:
     histogram: Counter[int] = Counter()
     for number, row in enumerate(rows, 1):
         cells = (cell.strip().strip('"' * (unit == "line")) for cell in re.split("[,;\t]", row))
-        fields = ",".join(cells).rstrip(",").lower()
+        fields = ",".join(cells).lower()
         if match := re.fullmatch(r"(\d+)(?:\.0+)?(?:,(\d+)(?:\.0+)?)?", fields):
             histogram[int(match[1])] += int(match[2] or 1)
-        elif fields and not (number == 1 and fields in ("length", "length,count")):
+        elif fields.strip(",") and not (number == 1 and fields in ("length", "length,count")):
             raise ValueError(
                 f"{path}, {unit} {number}: expected a length or `length,count`, got {row[:40]!r}"
             )

@@ -31,6 +31,12 @@ struct Mask {
   PACKATTN_DEVICE Range queries_of_any(Range keys) const {
     return {max(keys.begin - right, 0), min(keys.end + left, length)};
   }
+
+  // Nobody sees a key past the document's end.
+  PACKATTN_DEVICE Range queries_of_all(Range keys) const {
+    const int end = keys.end > length ? 0 : min(keys.begin + 1 + left, length);
+    return {clamp(keys.end - 1 - right, 0, length), end};
+  }
 };
 
 // The pieces of `tile` that hold any of `keys`, counted from the tile's start.

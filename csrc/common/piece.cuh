@@ -48,6 +48,15 @@ PACKATTN_DEVICE void scale_rows(Piece (&pieces)[kCount], PerRow factor) {
   }
 }
 
+template <int kCount>
+PACKATTN_DEVICE void fill_rows(Piece (&pieces)[kCount], PerRow value) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) pieces[i].x[e] = value.of(e);
+  }
+}
+
 // The result has the layout of a left operand.
 template <Element kElement>
 PACKATTN_DEVICE ptx::Fragment round_piece(const Piece& piece) {

@@ -15,7 +15,7 @@ struct KeyRows {
   uint32_t token_stride;
 
   PACKATTN_DEVICE char* operator[](uint32_t row) const {
-    return const_cast<char*>(first) + uint64_t{row} * token_stride;
+    return ptx::advance(first, row, token_stride);
   }
 };
 
@@ -26,7 +26,7 @@ struct QueryRows {
 
   PACKATTN_DEVICE char* operator[](int row) const {
     const uint32_t token = row / group, head = row % group;
-    return const_cast<char*>(first) + uint64_t{token} * token_stride + uint64_t{head} * head_stride;
+    return ptx::advance(ptx::advance(first, token, token_stride), head, head_stride);
   }
 };
 

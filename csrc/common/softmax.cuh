@@ -24,26 +24,57 @@ class OnlineSoftmax {
   // Hidden scores are minus infinity, and `scale_log2` must be positive.
   template <int kCount>
   PACKATTN_DEVICE PerRow weigh(Piece (&scores)[kCount], float scale_log2) {
-    PerRow highest{-INFINITY, -INFINITY}, factor;
+    const PerRow factor = raise_shift<0>(highest_of(scores), scale_log2);
+    weigh_as_shifted(scores, scale_log2);
+    return factor;
+  }
+
+  // The same in parts, for a caller that lets weights grow to 2^kHeadroom before it raises their
+  // row's shift. After a row's first keys that is rare, and so is rescaling the output.
+  static constexpr int kHeadroom = 6;
+
+  // Over this lane's columns only.
+  template <int kCount>
+  static PACKATTN_DEVICE PerRow highest_of(const Piece (&scores)[kCount]) {
+    PerRow highest{-INFINITY, -INFINITY};
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
 #pragma unroll
       for (int e = 0; e < 8; ++e) highest.of(e) = fmaxf(highest.of(e), scores[n].x[e]);
     }
+    return highest;
+  }
+
+  PACKATTN_DEVICE bool is_outgrown(PerRow highest, float scale_log2) const {
+    return fmaxf(excess(highest.half[0], 0, scale_log2), excess(highest.half[1], 1, scale_log2)) >
+           kHeadroom;
+  }
+
+  // Returns the factor for all that was weighed before. A row within `kSlack` keeps its shift, so
+  // its bits do not depend on whether another row caused the call.
+  template <int kSlack = kHeadroom>
+  PACKATTN_DEVICE PerRow raise_shift(PerRow highest, float scale_log2) {
+    PerRow factor;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float shift = fmaxf(shift_.half[h], ptx::quad_max(highest.half[h]) * scale_log2);
+      const float top = ptx::quad_max(highest.half[h]);
+      float shift = fmaxf(shift_.half[h], top * scale_log2);
+      if (kSlack > 0 && excess(top, h, scale_log2) <= kSlack) shift = shift_.half[h];
       factor.half[h] = ptx::exp2(shift_.half[h] - shift);
       shift_.half[h] = shift;
       sum_.half[h] *= factor.half[h];
     }
+    return factor;
+  }
+
+  template <int kCount>
+  PACKATTN_DEVICE void weigh_as_shifted(Piece (&scores)[kCount], float scale_log2) {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       exponentiate(scores[n], scale_log2, shift_);
 #pragma unroll
       for (int e = 0; e < 8; ++e) sum_.of(e) += scores[n].x[e];
     }
-    return factor;
   }
 
   struct Result {
@@ -63,6 +94,10 @@ class OnlineSoftmax {
   }
 
  private:
+  PACKATTN_DEVICE float excess(float score, int half, float scale_log2) const {
+    return fmaf(score, scale_log2, -shift_.half[half]);
+  }
+
   // Finite from the start, so that a row with no key yet never computes infinity minus infinity.
   PerRow shift_{-FLT_MAX, -FLT_MAX};
   PerRow sum_{0, 0};  // over this lane's columns only
@@ -72,6 +107,12 @@ class OnlineSoftmax {
 PACKATTN_DEVICE void differentiate(Piece& d_weights, const Piece& weights, PerRow delta) {
 #pragma unroll
   for (int e = 0; e < 8; ++e) d_weights.x[e] = weights.x[e] * (d_weights.x[e] - delta.of(e));
+}
+
+// The same where the matmul of dP started from minus delta, which makes the subtraction free.
+PACKATTN_DEVICE void differentiate(Piece& d_weights, const Piece& weights) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) d_weights.x[e] *= weights.x[e];
 }
 
 // rowsum(P * dP) for rows whose keys are all at hand. It equals rowsum(dO * O) without reading O.

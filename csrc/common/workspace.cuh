@@ -3,6 +3,7 @@
 
 #include "common/rows.cuh"
 #include "common/softmax.cuh"
+#include "common/unroll.cuh"
 
 namespace packattn {
 
@@ -65,8 +66,8 @@ PACKATTN_DEVICE void start_record(RowPieceRecord<kDim>& record, const Statistics
 
 template <int kDim>
 PACKATTN_DEVICE void add_to_record(RowPieceRecord<kDim>& record, int column, const Piece& piece) {
-#pragma unroll
-  for (int e = 0; e < 8; ++e) ptx::add_global(&record.d_q[column][e][ptx::lane()], piece.x[e]);
+  float* const sums = record.d_q[column][0] + ptx::lane();
+  unroll<8>([&](auto e) { ptx::add_global<e * sizeof(record.d_q[0][0])>(sums, piece.x[e]); });
 }
 
 // Scales and rounds the sums into dQ. Elements e and e + 1 of a quad are eight adjacent columns, so

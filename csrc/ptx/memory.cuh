@@ -1,5 +1,6 @@
 // Loads, stores and asynchronous copies. Shared memory is named by 32-bit addresses and reached
 // only through volatile statements, which keep their order among themselves and against barriers.
+// A `kOffset` is added to the address, in bytes, by the instruction itself.
 #pragma once
 
 #include "ptx/warp.cuh"
@@ -12,9 +13,10 @@ PACKATTN_DEVICE uint32_t dynamic_shared_memory() {
 }
 
 // Starts a copy of 16 bytes that bypasses L1. Unless `present`, it reads nothing and writes zeros.
+template <int kSharedOffset = 0, int kGlobalOffset = 0>
 PACKATTN_DEVICE void copy_async(uint32_t shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(present ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0+%3], [%1+%4], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(present ? 16 : 0), "n"(kSharedOffset), "n"(kGlobalOffset));
 }
 
 // Closes this thread's current group of copies.
@@ -32,16 +34,18 @@ PACKATTN_DEVICE uint32_t load_shared_4(uint32_t address) {
   return x;
 }
 
+template <int kOffset = 0>
 PACKATTN_DEVICE uint4 load_shared_16(uint32_t address) {
   uint4 x;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4+%5];"
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "r"(address));
+               : "r"(address), "n"(kOffset));
   return x;
 }
 
+template <int kOffset = 0>
 PACKATTN_DEVICE void store_shared_4(uint32_t address, uint32_t x) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x));
+  asm volatile("st.shared.b32 [%0+%2], %1;" ::"r"(address), "r"(x), "n"(kOffset));
 }
 
 PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
@@ -78,9 +82,18 @@ PACKATTN_DEVICE void store_global_16(void* address, uint4 x, bool present = true
       "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{present}));
 }
 
+// `address + count * stride` in one instruction. The optimiser would take the sum apart, and add
+// its terms again in 64 bits for every access.
+PACKATTN_DEVICE char* advance(const char* address, uint32_t count, uint32_t stride) {
+  char* sum;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(count), "r"(stride), "l"(address));
+  return sum;
+}
+
 // An atomic addition that returns nothing, so nothing waits for it.
+template <int kOffset = 0>
 PACKATTN_DEVICE void add_global(float* address, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
+  asm volatile("red.global.add.f32 [%0+%2], %1;" ::"l"(address), "f"(x), "n"(kOffset));
 }
 
 }  // namespace packattn::ptx

@@ -4,7 +4,8 @@
 //
 // Roles, shared memory and barriers are those of key_tile.cuh, with two teams where they fit. After
 // the sums, each warp multiplies two row pieces of dS by its share of the columns of K. One more
-// barrier after the last step frees K for dK.
+// barrier after the last step frees K for dK. Plain steps and those on an edge have their own code,
+// barriers included; all warps of a block take the same one.
 
 #include "common/launch.cuh"
 #include "common/workspace.cuh"
@@ -28,23 +29,14 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
 
   PACKATTN_DEVICE void run() {
     const Range query_rows = this->start();
-    Statistics statistics = load_statistics(query_rows);
+    const Range plain_rows = this->rows_.of_tokens(
+        this->mask_.queries_of_all(range_from(this->first_key_, Base::kKeys)));
+    Statistics statistics = kLoadsAhead ? load_statistics(query_rows) : Statistics{};
     for (int row = query_rows.begin; row < query_rows.end; row += kStep) {
-      const Range later_rows{row + kStep, query_rows.end};
-      const Map map = this->map_of(row);
-      const Seen seen = map.row(this->member(), this->team() * kStepPieces);
-      ptx::wait_for_copies<0>();
-      ptx::barrier(this->warp_);
-      if (seen.count) {
-        with_count(seen.count,
-                   [&](auto count) { score<decltype(count)::value>(seen, row, statistics); });
-      }
-      this->add_step(map, later_rows);
-      statistics = load_statistics(later_rows);
-      if (map.seen == Map::kAll) {
-        add_d_q(Map::kAll, row);
+      if (plain_rows.holds(range_from(row, kStep))) {
+        step<true>({row, query_rows.end}, statistics);
       } else {
-        add_d_q(map.seen >> 8 * first_row_piece(), row);
+        step<false>({row, query_rows.end}, statistics);
       }
     }
     ptx::barrier(this->warp_);
@@ -52,10 +44,32 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
   }
 
  private:
+  // Whether a step's statistics load during the one before. Two teams have no registers for that.
+  static constexpr bool kLoadsAhead = kTeams == 1;
   static constexpr int kRowPieces = 2, kColumns = kDim / kPiece / (Base::kWarps / 2);
 
   PACKATTN_DEVICE int first_row_piece() const { return (this->warp_ & 1) * kRowPieces; }
   PACKATTN_DEVICE int first_column() const { return (this->warp_ >> 1) * kColumns; }
+
+  // Takes the first 64 of `query_rows`. In a plain step
+  // every row sees every key. The whole block agrees on that, and the step tests no piece.
+  template <bool kPlain>
+  PACKATTN_DEVICE void step(Range query_rows, Statistics& statistics) {
+    const int row = query_rows.begin;
+    const Range later_rows{row + kStep, query_rows.end};
+    const Map map = kPlain ? Map::plain() : this->map_of(row);
+    const Seen seen = kPlain ? Seen::plain() : map.row(this->member(), this->team() * kStepPieces);
+    if (!kLoadsAhead) statistics = load_statistics(query_rows);
+    ptx::wait_for_copies<0>();
+    ptx::barrier(this->warp_);
+    if (seen.count) {
+      with_count(seen.count,
+                 [&](auto count) { score<decltype(count)::value>(seen, row, statistics); });
+    }
+    this->add_step(kPlain ? Base::kTeamPieces : this->seen_by_team(map), later_rows);
+    if (kLoadsAhead) statistics = load_statistics(later_rows);
+    add_d_q(kPlain ? Map::kAll : map.seen >> 8 * first_row_piece(), row);
+  }
 
   PACKATTN_DEVICE Statistics load_statistics(Range query_rows) const {
     const uint32_t own_row = this->own_row(query_rows.begin);
@@ -67,14 +81,13 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
 
   template <int kCount>
   PACKATTN_DEVICE void score(Seen seen, int row, const Statistics& statistics) const {
-    Piece weights[kCount] = {}, d_weights[kCount] = {};
+    Piece weights[kCount] = {}, d_weights[kCount];
+    fill_rows(d_weights, statistics.delta * -1.0f);
     this->compute_scores(weights, seen, row);
     this->compute_weights(weights, d_weights, seen, statistics.lse_log2);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      differentiate(d_weights[n], weights[n], statistics.delta);
-      this->publish(kDScores + seen.first + n, round_piece<kElement>(d_weights[n]));
-    }
+    for (int n = 0; n < kCount; ++n) differentiate(d_weights[n], weights[n]);
+    this->publish(kDScores, seen, d_weights);
   }
 
   // `seen` is the step's map, from this warp's first row piece on.
@@ -82,21 +95,18 @@ class LongBlock : KeyTile<kElement, kDim, kTeams> {
     const auto d_scores = left(this->scores_.from_row_piece(first_row_piece()));
     const auto k = right(this->k_.from_column_piece(first_column()));
     Piece d_q[kRowPieces][kColumns] = {};
-#pragma unroll
-    for (int n = 0; n < Base::kKeys / kPiece; ++n) {
-      if (!(seen >> n & 0x101)) continue;
+    unroll<Base::kKeys / kPiece>([&](auto n) {
+      constexpr int kTeam = n / kStepPieces, kColumn = kDScores + n % kStepPieces;
+      if (!(seen & 0x101 << n)) return;
       ptx::Fragment columns[kColumns];
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) columns[c] = k(n, c);
-#pragma unroll
-      for (int m = 0; m < kRowPieces; ++m) {
-        if (!(seen >> (8 * m + n) & 1)) continue;
-        const int team = n / kStepPieces;
-        const ptx::Fragment piece = d_scores(team * kStepPieces + m, kDScores + n % kStepPieces);
+      unroll<kColumns>([&](auto c) { columns[c] = k(n, c); });
+      unroll<kRowPieces>([&](auto m) {
+        if (!(seen & 1 << (8 * m + n))) return;
+        const ptx::Fragment piece = d_scores(Index<kTeam * kStepPieces + m>{}, Index<kColumn>{});
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) multiply_piece<kElement>(d_q[m][c], piece, columns[c]);
-      }
-    }
+      });
+    });
     RowPieceRecord<kDim>* const records = records_ + (row / kPiece + first_row_piece());
 #pragma unroll
     for (int m = 0; m < kRowPieces; ++m) {

@@ -36,7 +36,7 @@ class ChunkedRows {
     const uint32_t lane = ptx::lane();
     const auto cursor = tile.cursor(lane / 4, lane % 8);
     return dot_chunks<kElement>(
-        [&](int half, int i) { return ptx::load_shared_16(cursor.at(8 * half, 4 * i)); });
+        [&](auto half, auto i) { return cursor.template at<8 * half, 4 * i>().load_chunk(); });
   }
 
  private:
@@ -49,12 +49,12 @@ class ChunkedRows {
   template <Element kElement, typename Chunk>
   PACKATTN_DEVICE PerRow dot_chunks(Chunk other) const {
     Piece products{};
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const uint4 a0 = other(0, i), a1 = other(1, i), b0 = chunks_[0][i], b1 = chunks_[1][i];
+    unroll<kChunks>([&](auto i) {
+      const uint4 a0 = other(Index<0>{}, i), a1 = other(Index<1>{}, i);
+      const uint4 b0 = chunks_[0][i], b1 = chunks_[1][i];
       multiply_piece<kElement>(products, {a0.x, a1.x, a0.y, a1.y}, {b0.x, b0.y, b1.x, b1.y});
       multiply_piece<kElement>(products, {a0.z, a1.z, a0.w, a1.w}, {b0.z, b0.w, b1.z, b1.w});
-    }
+    });
     return diagonal(products);
   }
 

@@ -5,7 +5,8 @@
 // 20 tokens keeps two warps busy. It loads, computes and stores those rows alone, and copies piece
 // w of each tile of K and V. Where both its pieces see the whole key tile it multiplies them
 // together, and every fragment of K and V serves four mma. Elsewhere it takes them one by one,
-// skips the key pieces that they do not see, and masks those that they see in part.
+// skips the key pieces that they do not see, and masks those that they see in part. A row's
+// shift trails its highest score by up to 2^6 in weight, so few tiles rescale the output.
 //
 // Shared memory, in rows of one head: 64 KB at head size 128 and 32 KB at 64.
 //   q   128   warp w has rows 32w to 32w + 32; the output leaves through them
@@ -51,17 +52,18 @@ class ForwardBlock {
     if (problem_.scale_log2 < 0) negate_queries();
     ptx::barrier(warp_);
 
+    const Range plain_keys = mask_.keys_of_all(tokens(0)) & mask_.keys_of_all(tokens(1));
     for (int key = keys.begin;;) {
       const Range tile = range_from(key, kKeys);
-      const bool is_plain =
-          (mask_.keys_of_all(tokens(0)) & mask_.keys_of_all(tokens(1))).holds(tile);
-      const bool is_last = tile.end >= keys.end;
-      ptx::Fragment weights[kOwnPieces][kKeyPieces] = {};
+      const bool is_plain = plain_keys.holds(tile);
+      const bool is_first = key == keys.begin, is_last = tile.end >= keys.end;
+      ptx::Fragment weights[kOwnPieces][kKeyPieces];
+      Range seen[kOwnPieces] = {};
       if (is_plain) {
-        weigh_plain(weights);
+        weigh_plain(weights, is_first);
       } else {
 #pragma unroll
-        for (int m = 0; m < kOwnPieces; ++m) weigh_edge(weights[m], m, tile);
+        for (int m = 0; m < kOwnPieces; ++m) seen[m] = weigh_edge(weights[m], m, tile, is_first);
       }
 
       ptx::wait_for_copies<0>();
@@ -72,7 +74,7 @@ class ForwardBlock {
             out_, [&](int m, int n) { return weights[m][n]; }, right(v_));
       } else {
 #pragma unroll
-        for (int m = 0; m < kOwnPieces; ++m) add_edge(weights[m], m, tile);
+        for (int m = 0; m < kOwnPieces; ++m) add_edge(weights[m], m, seen[m]);
       }
       if (is_last) break;
 
@@ -92,6 +94,7 @@ class ForwardBlock {
   PACKATTN_DEVICE Range tokens(int m) const {
     return rows_.tokens(range_from(first_row(m), kPiece));
   }
+  PACKATTN_DEVICE float scale_log2() const { return fabsf(problem_.scale_log2); }
   PACKATTN_DEVICE Tile<kDim> own_q() const { return q_.from_row_piece(warp_ * kOwnPieces); }
 
   PACKATTN_DEVICE void request_queries() const {
@@ -114,25 +117,42 @@ class ForwardBlock {
   PACKATTN_DEVICE void negate_queries() const {
 #pragma unroll 1
     for (int m = 0; m < kOwnPieces && !tokens(m).empty(); ++m) {
-      for_each_chunk<kPiece, kDim>(own_q().from_row_piece(m), [](int, uint64_t, uint32_t address) {
-        constexpr uint32_t kSigns = 0x80008000u;
-        const uint4 x = ptx::load_shared_16(address);
-        ptx::store_shared_16(address, {x.x ^ kSigns, x.y ^ kSigns, x.z ^ kSigns, x.w ^ kSigns});
-      });
+      for_each_chunk<kPiece, kDim>(
+          own_q().from_row_piece(m), ptx::lane(), [](int, int, auto place) {
+            constexpr uint32_t kSigns = 0x80008000u;
+            const uint4 x = place.load_chunk();
+            ptx::store_shared_16(place.address(),
+                                 {x.x ^ kSigns, x.y ^ kSigns, x.z ^ kSigns, x.w ^ kSigns});
+          });
     }
   }
 
-  PACKATTN_DEVICE void weigh_plain(ptx::Fragment (&weights)[kOwnPieces][kKeyPieces]) {
+  PACKATTN_DEVICE void weigh_plain(ptx::Fragment (&weights)[kOwnPieces][kKeyPieces],
+                                   bool is_first) {
     Piece scores[kOwnPieces][kKeyPieces] = {};
     multiply<kElement, kDimPieces>(scores, left(own_q()), right_transposed(k_));
+    PerRow highest[kOwnPieces];
+    bool is_outgrown = false;
+#pragma unroll
+    for (int m = 0; m < kOwnPieces; ++m) {
+      highest[m] = OnlineSoftmax::highest_of(scores[m]);
+      is_outgrown |= softmax_[m].is_outgrown(highest[m], scale_log2());
+    }
+    if (ptx::ballot(is_outgrown)) {
+#pragma unroll
+      for (int m = 0; m < kOwnPieces; ++m) raise_shift(m, highest[m], is_first);
+    }
 #pragma unroll
     for (int m = 0; m < kOwnPieces; ++m) weigh(weights[m], m, scores[m]);
   }
 
-  // On an edge, `weights` starts at the first key piece that row piece `m` sees.
-  PACKATTN_DEVICE void weigh_edge(ptx::Fragment (&weights)[kKeyPieces], int m, Range tile) {
+  // Returns the key pieces that row piece `m` sees. `weights` starts at the first of them.
+  PACKATTN_DEVICE Range weigh_edge(ptx::Fragment (&weights)[kKeyPieces], int m, Range tile,
+                                   bool is_first) {
+#pragma unroll
+    for (ptx::Fragment& piece : weights) piece = {};
     const Range seen = pieces_holding(mask_.keys_of_any(tokens(m)), tile);
-    if (seen.empty()) return;
+    if (seen.empty()) return seen;
     with_count(seen.end - seen.begin, [&](auto count) {
       constexpr int kCount = decltype(count)::value;
       Piece scores[kCount] = {};
@@ -145,19 +165,28 @@ class ForwardBlock {
         const Range keys = range_from(tile.begin + (seen.begin + n) * kPiece, kPiece);
         if (!unmasked.holds(keys)) row_mask.apply(scores[n], keys.begin, -INFINITY);
       }
+      const PerRow highest = OnlineSoftmax::highest_of(scores);
+      if (ptx::ballot(softmax_[m].is_outgrown(highest, scale_log2())))
+        raise_shift(m, highest, is_first);
       weigh(weights, m, scores);
     });
+    return seen;
+  }
+
+  // In the first tile the output is still zero.
+  PACKATTN_DEVICE void raise_shift(int m, PerRow highest, bool is_first) {
+    const PerRow factor = softmax_[m].raise_shift(highest, scale_log2());
+    if (!is_first) scale_rows(out_[m], factor);
   }
 
   template <int kCount>
   PACKATTN_DEVICE void weigh(ptx::Fragment (&weights)[kKeyPieces], int m, Piece (&scores)[kCount]) {
-    scale_rows(out_[m], softmax_[m].weigh(scores, fabsf(problem_.scale_log2)));
+    softmax_[m].weigh_as_shifted(scores, scale_log2());
 #pragma unroll
     for (int n = 0; n < kCount; ++n) weights[n] = round_piece<kElement>(scores[n]);
   }
 
-  PACKATTN_DEVICE void add_edge(const ptx::Fragment (&weights)[kKeyPieces], int m, Range tile) {
-    const Range seen = pieces_holding(mask_.keys_of_any(tokens(m)), tile);
+  PACKATTN_DEVICE void add_edge(const ptx::Fragment (&weights)[kKeyPieces], int m, Range seen) {
 #pragma unroll
     for (int n = 0; n < kKeyPieces; ++n) {
       if (n >= seen.end - seen.begin) break;
@@ -168,7 +197,7 @@ class ForwardBlock {
   PACKATTN_DEVICE void store_results(int m) {
     if (first_row(m) >= rows_.document().end) return;
     const OnlineSoftmax::Result result = softmax_[m].finish();
-    stage_scaled<kElement>(own_q(), m, out_[m], result.factor);
+    stage_scaled<kElement>(own_q().from_row_piece(m), out_[m], result.factor);
     __syncwarp();
     store_rows<kPiece, kDim>(rows_.queries(problem_.out), own_q().from_row_piece(m), first_row(m),
                              rows_.document().end);

@@ -24,7 +24,8 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
   PACKATTN_DEVICE void run() {
     const Range query_rows = this->start();
     for (int row = query_rows.begin; row < query_rows.end; row += kStep) {
-      const auto map = this->map_of(row);
+      auto map = this->map_of(row);
+      map.seen = ptx::uniform(map.seen);  // or it holds a register all through the scores
       const Seen seen = map.row(warp_);
       const int own_row = this->own_row(row);
       const bool local =
@@ -32,7 +33,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
       const PerRow lse = load_lse(problem_, rows_, own_row);
       ChunkedRows<kDim> out;
       if (seen.count && !local) {
-        out.load(rows_.queries(problem_.out), own_row, rows_.document().end);
+        out.load(rows_.anew().queries(problem_.out), own_row, rows_.document().end);
       }
 
       ptx::wait_for_copies<0>();
@@ -43,12 +44,13 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
           score<decltype(count)::value>(d_scores, seen, local, row, lse, out);
         });
         if (local) store_d_q(d_scores, seen, row);
+        const auto start = this->own_scores(kDScores);
 #pragma unroll
         for (int n = 0; n < kStepPieces; ++n) {
-          if (n < seen.count) this->publish(kDScores + seen.first + n, d_scores[n]);
+          if (n < seen.count) stage(start.moved(seen.first + n), Index<0>{}, d_scores[n]);
         }
       }
-      this->add_step(map, {row + kStep, query_rows.end});
+      this->add_step(map.seen, {row + kStep, query_rows.end});
     }
     this->store_sums();
   }
@@ -75,7 +77,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
   PACKATTN_DEVICE void store_d_q(const ptx::Fragment (&d_scores)[kStepPieces], Seen seen,
                                  int row) const {
     const ScoreTile staging = this->own(this->scores_).from_column_piece(kDScores);
-    QueryRows target = rows_.queries(problem_.d_q);
+    QueryRows target = rows_.anew().queries(problem_.d_q);
 #pragma unroll 1
     for (int column = 0; column < kDim / kPiece; column += kStepPieces) {
       const Tile<kDim> k = this->k_.from_row_piece(seen.first).from_column_piece(column);
@@ -84,7 +86,7 @@ class KeyPass : KeyTile<kElement, kDim, 1> {
       for (int n = 0; n < kStepPieces; ++n) {
         if (n < seen.count) add_weighted_rows<kElement>(d_q, d_scores[n], k.from_row_piece(n));
       }
-      stage_scaled<kElement>(staging, 0, d_q, {problem_.scale, problem_.scale});
+      stage_scaled<kElement>(staging, d_q, {problem_.scale, problem_.scale});
       __syncwarp();
       store_rows<kPiece, kStep>(target, staging, this->own_row(row), rows_.document().end);
       __syncwarp();

@@ -58,9 +58,11 @@ class KeyTile {
   PACKATTN_DEVICE void request_rows(Range query_rows) const {
     const int first = own_row(query_rows.begin), end = rows_.document().end;
     if (first < query_rows.end) {
-      if (team() == 0) load_rows<kPiece, kDim>(own(q_), rows_.queries(problem_.q), first, end);
+      // One team at head size 64 is one of three blocks, with no register to spare for pointers.
+      const SlotRows<kDim> rows = kTeams == 1 && kDim == 64 ? rows_.anew() : rows_;
+      if (team() == 0) load_rows<kPiece, kDim>(own(q_), rows.queries(problem_.q), first, end);
       if (team() == kTeams - 1) {
-        load_rows<kPiece, kDim>(own(d_out_), rows_.queries(problem_.d_out), first, end);
+        load_rows<kPiece, kDim>(own(d_out_), rows.queries(problem_.d_out), first, end);
       }
     }
     ptx::commit_copies();
@@ -85,35 +87,46 @@ class KeyTile {
     }
   }
 
-  // Turns S into the forward's P and hands it to the team, while the tensor cores compute dP.
+  // Turns S into the forward's P and hands it to the team, while the tensor cores add dP to
+  // `d_weights`.
   template <int kCount>
   PACKATTN_DEVICE void compute_weights(Piece (&weights)[kCount], Piece (&d_weights)[kCount],
                                        Seen seen, PerRow lse_log2) const {
     multiply_row<kElement, kDimPieces>(d_weights, left(own(d_out_)),
                                        right_transposed(of_team(v_).from_row_piece(seen.first)));
 #pragma unroll
+    for (int n = 0; n < kCount; ++n) exponentiate(weights[n], problem_.scale_log2, lse_log2);
+    publish(kWeights, seen, weights);
+  }
+
+  // Where this warp's rows start in one half of the score tile, `kWeights` or `kDScores`.
+  PACKATTN_DEVICE auto own_scores(int half) const {
+    return own(of_team(scores_)).from_column_piece(half).accumulator();
+  }
+
+  // Rounds the pieces that this warp's rows see into that half.
+  template <int kCount>
+  PACKATTN_DEVICE void publish(int half, Seen seen, const Piece (&pieces)[kCount]) const {
+    const auto start = own_scores(half);
+#pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      exponentiate(weights[n], problem_.scale_log2, lse_log2);
-      publish(kWeights + seen.first + n, round_piece<kElement>(weights[n]));
+      stage(start.moved(seen.first + n), Index<0>{}, round_piece<kElement>(pieces[n]));
     }
   }
 
-  PACKATTN_DEVICE void publish(int column_piece, const ptx::Fragment& rounded) const {
-    stage(own(of_team(scores_)).from_column_piece(column_piece).accumulator(), 0, 0, rounded);
+  static constexpr uint32_t kTeamPieces = PieceMap<kStepPieces>::kAll;
+
+  PACKATTN_DEVICE uint32_t seen_by_team(Map map) const {
+    return map.seen >> (team() * kStepPieces) & kTeamPieces;
   }
 
-  // Everything from the end of the scores to the end of the sums, with barrier 2.
-  PACKATTN_DEVICE void add_step(Map map, Range later_rows) {
-    constexpr uint32_t kTeamPieces = 0x0f0f0f0fu;
-    const uint32_t seen = map.seen >> (team() * kStepPieces) & kTeamPieces;
+  // Everything from the end of the scores to the end of the sums, with barrier 2. `seen` is the
+  // team's part of the map.
+  PACKATTN_DEVICE void add_step(uint32_t seen, Range later_rows) {
     const auto source = right(own_columns(is_d_k() ? q_ : d_out_));
-    ptx::Fragment columns[kStepPieces][kColumns] = {};
-#pragma unroll
-    for (int m = 0; m < kStepPieces; ++m) {
-      if (!(seen >> 8 * m & 15)) continue;
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) columns[m][c] = source(m, c);
-    }
+    ptx::Fragment columns[kStepPieces][kColumns];  // those of rows that see nothing go unused
+    unroll<kStepPieces>(
+        [&](auto m) { unroll<kColumns>([&](auto c) { columns[m][c] = source(m, c); }); });
     ptx::barrier(warp_);
     request_rows(later_rows);
     if (seen == kTeamPieces) return add_pieces(kTeamPieces, columns);
@@ -122,13 +135,13 @@ class KeyTile {
 
   // Nobody may read K or V any more. Afterwards each warp may reuse its own rows of any tile.
   PACKATTN_DEVICE void store_sums() {
-    const float factor = is_d_k() ? problem_.scale : 1;
     const Tile<kDim> target = own_columns(of_team(is_d_k() ? k_ : v_));
     const int end = rows_.slot.length;
 #pragma unroll
     for (int n = 0; n < kStepPieces; ++n) {
       if (first_key_ + team() * kStep + n * kPiece >= end) break;
-      stage_scaled<kElement>(target, n, sums_[n], {factor, factor});
+      if (is_d_k()) scale_rows(sums_[n], {problem_.scale, problem_.scale});
+      stage_row<kElement>(target.from_row_piece(n), sums_[n]);
     }
     ptx::barrier(warp_);
     const int first = first_key_ + warp_ * kPiece;
@@ -179,17 +192,15 @@ class KeyTile {
                                   const ptx::Fragment (&columns)[kStepPieces][kColumns]) {
     const auto scores =
         left_transposed(of_team(scores_).from_column_piece(is_d_k() ? kDScores : kWeights));
-#pragma unroll
-    for (int m = 0; m < kStepPieces; ++m) {
-#pragma unroll
-      for (int n = 0; n < kStepPieces; ++n) {
-        if (!(seen >> (8 * m + n) & 1)) continue;
+    unroll<kStepPieces>([&](auto m) {
+      unroll<kStepPieces>([&](auto n) {
+        if (!(seen & 1u << (8 * m + n))) return;
         const ptx::Fragment piece = scores(n, m);
 #pragma unroll
         for (int c = 0; c < kColumns; ++c)
           multiply_piece<kElement>(sums_[n][c], piece, columns[m][c]);
-      }
-    }
+      });
+    });
   }
 
   Piece sums_[kStepPieces][kColumns] = {};

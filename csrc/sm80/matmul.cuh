@@ -1,4 +1,5 @@
-// Matrix products by one warp, counted in pieces. An operand maps (row, column) to a fragment.
+// Matrix products by one warp, counted in pieces. An operand maps (row, column), each an
+// `Index`, to a fragment.
 #pragma once
 
 #include "sm80/tile.cuh"
@@ -7,8 +8,7 @@ namespace packattn::sm80 {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left(Tile<kColumns> tile) {
-  return
-      [cursor = tile.downwards()](int m, int k) { return ptx::load_matrices(cursor.piece(m, k)); };
+  return [cursor = tile.downwards()](auto m, auto k) { return cursor.piece(m, k).load(); };
 }
 
 template <int kCount>
@@ -18,21 +18,18 @@ PACKATTN_DEVICE auto left(const ptx::Fragment (&row)[kCount]) {
 
 template <int kColumns>
 PACKATTN_DEVICE auto left_transposed(Tile<kColumns> tile) {
-  return [cursor = tile.across()](int m, int k) {
-    return ptx::load_matrices_transposed(cursor.piece(k, m));
-  };
+  return [cursor = tile.across()](auto m, auto k) { return cursor.piece(k, m).load_transposed(); };
 }
 
 template <int kColumns>
 PACKATTN_DEVICE auto right(Tile<kColumns> tile) {
-  return [cursor = tile.downwards()](int k, int n) {
-    return ptx::load_matrices_transposed(cursor.piece(k, n));
-  };
+  return
+      [cursor = tile.downwards()](auto k, auto n) { return cursor.piece(k, n).load_transposed(); };
 }
 
 template <int kColumns>
 PACKATTN_DEVICE auto right_transposed(Tile<kColumns> tile) {
-  return [cursor = tile.across()](int k, int n) { return ptx::load_matrices(cursor.piece(n, k)); };
+  return [cursor = tile.across()](auto k, auto n) { return cursor.piece(n, k).load(); };
 }
 
 template <Element kElement>
@@ -44,31 +41,26 @@ PACKATTN_DEVICE void multiply_piece(Piece& c, const ptx::Fragment& a, const ptx:
 // c += a b, over a depth of `kK` pieces. Each fragment is fetched once.
 template <Element kElement, int kK, int kM, int kN, typename Left, typename Right>
 PACKATTN_DEVICE void multiply(Piece (&c)[kM][kN], Left a, Right b) {
-#pragma unroll
-  for (int k = 0; k < kK; ++k) {
+  unroll<kK>([&](auto k) {
     ptx::Fragment column[kM];
-#pragma unroll
-    for (int m = 0; m < kM; ++m) column[m] = a(m, k);
-#pragma unroll
-    for (int n = 0; n < kN; ++n) {
+    unroll<kM>([&](auto m) { column[m] = a(m, k); });
+    unroll<kN>([&](auto n) {
       const ptx::Fragment fragment = b(k, n);
 #pragma unroll
       for (int m = 0; m < kM; ++m) multiply_piece<kElement>(c[m][n], column[m], fragment);
-    }
-  }
+    });
+  });
 }
 
 // The same for a single row. ptxas moves no load across a __syncwarp, which costs nothing in a
 // whole warp; left alone, it fetches so many fragments ahead that it spills.
 template <Element kElement, int kK, int kCount, typename Left, typename Right>
 PACKATTN_DEVICE void multiply_row(Piece (&c)[kCount], Left a, Right b) {
-#pragma unroll
-  for (int k = 0; k < kK; ++k) {
+  unroll<kK>([&](auto k) {
     if (kK > 1 && k % 2 == 0) __syncwarp();
-    const ptx::Fragment fragment = a(0, k);
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) multiply_piece<kElement>(c[n], fragment, b(k, n));
-  }
+    const ptx::Fragment fragment = a(Index<0>{}, k);
+    unroll<kCount>([&](auto n) { multiply_piece<kElement>(c[n], fragment, b(k, n)); });
+  });
 }
 
 // Calls `body` with a count from 1 to 4 as a constant. One branch to straight code keeps the

@@ -41,9 +41,9 @@ class QueryPass {
       RowPiece piece{};
       if (active) take_rows(piece, own_row);
 
+      const Range plain_keys = mask_.keys_of_all(rows_.tokens(range_from(own_row, kPiece)));
       Piece d_q[kDimPieces] = {};
       for (int key = keys.begin; key < keys.end; key += kStep) {
-        const Seen seen = PieceMap<kStepPieces>::of(mask_, rows_, row, key).row(warp_);
         ptx::wait_for_copies<0>();
         __syncthreads();
         if (key + kStep < keys.end) {
@@ -52,10 +52,11 @@ class QueryPass {
           request_rows(later_rows);
         }
         if (!active) continue;
-        if (seen.is_plain()) {
+        if (plain_keys.holds(range_from(key, kStep))) {
           add_keys<2>(d_q, piece, 0, [](Piece&) {});
           add_keys<2>(d_q, piece, 2, [](Piece&) {});
         } else {
+          const Seen seen = PieceMap<kStepPieces>::of(mask_, rows_, row, key).row(warp_);
           add_edge(d_q, piece, seen, own_row, key);
         }
       }
@@ -119,11 +120,11 @@ class QueryPass {
     const Tile<kDim> q = ready_buffer().from_row_piece(warp_), d_out = q.from_row(kStep);
     piece.delta = subtract_d_lse(out.template dot<kElement>(d_out), problem_, rows_, own_row);
     piece.lse_log2 = to_base_2(lse);
-#pragma unroll
-    for (int k = 0; k < kDimPieces; ++k) {
-      piece.q[k] = left(q)(0, k);
-      piece.d_out[k] = left(d_out)(0, k);
-    }
+    const auto q_row = left(q), d_out_row = left(d_out);
+    unroll<kDimPieces>([&](auto k) {
+      piece.q[k] = q_row(Index<0>{}, k);
+      piece.d_out[k] = d_out_row(Index<0>{}, k);
+    });
   }
 
   // dQ += dS K for `kCount` key pieces, from piece `first` of the ready buffer on.
@@ -131,24 +132,27 @@ class QueryPass {
   PACKATTN_DEVICE void add_keys(Piece (&d_q)[kDimPieces], const RowPiece& piece, int first,
                                 Hide hide) const {
     const Tile<kDim> k = ready_buffer().from_row_piece(first), v = k.from_row(kStep);
-    Piece weights[kCount] = {}, d_weights[kCount] = {};
+    Piece weights[kCount] = {}, d_weights[kCount];
+    fill_rows(d_weights, piece.delta * -1.0f);
     multiply_row<kElement, kDimPieces>(weights, left(piece.q), right_transposed(k));
     multiply_row<kElement, kDimPieces>(d_weights, left(piece.d_out), right_transposed(v));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       hide(weights[n]);
       exponentiate(weights[n], problem_.scale_log2, piece.lse_log2);
-      differentiate(d_weights[n], weights[n], piece.delta);
+      differentiate(d_weights[n], weights[n]);
       add_weighted_rows<kElement>(d_q, round_piece<kElement>(d_weights[n]), k.from_row_piece(n));
     }
   }
 
   PACKATTN_DEVICE void add_edge(Piece (&d_q)[kDimPieces], const RowPiece& piece, Seen seen,
                                 int own_row, int first_key) const {
+    if (!seen.count) return;
     const RowMask row_mask(mask_, problem_.group, own_row);
 #pragma unroll 1
     for (int n = seen.first; n < seen.first + seen.count; ++n) {
       add_keys<1>(d_q, piece, n, [&](Piece& weights) {
+        if (!(seen.masked >> (n - seen.first) & 1)) return;
         row_mask.apply(weights, first_key + n * kPiece, hidden_score(problem_));
       });
     }
@@ -156,7 +160,7 @@ class QueryPass {
 
   PACKATTN_DEVICE void store(Piece (&d_q)[kDimPieces], int own_row) const {
     const ScoreTile staging = ScoreTile{shared_ + 2 * kBufferBytes}.from_row_piece(warp_);
-    stage_scaled<kElement>(staging, 0, d_q, {problem_.scale, problem_.scale});
+    stage_scaled<kElement>(staging, d_q, {problem_.scale, problem_.scale});
     __syncwarp();
     store_rows<kPiece, kDim>(rows_.anew().queries(problem_.d_q), staging, own_row,
                              rows_.document().end);

@@ -14,7 +14,7 @@ struct Seen {
   int first, count;
   uint32_t masked;  // bit n: piece `first + n` is seen only in part
 
-  PACKATTN_DEVICE bool is_plain() const { return count == kStepPieces && masked == 0; }
+  static PACKATTN_DEVICE Seen plain() { return {0, kStepPieces, 0}; }
 };
 
 // Bit 8m + n stands for row piece m and key piece n. Each lane judges one, and two votes tell all.
@@ -27,11 +27,15 @@ struct PieceMap {
   template <int kDim>
   static PACKATTN_DEVICE PieceMap of(const Mask& mask, const SlotRows<kDim>& rows, int first_row,
                                      int first_key) {
-    const Range tokens = rows.tokens(range_from(first_row + ptx::lane() / 8 * kPiece, kPiece));
-    const Range keys = range_from(first_key + ptx::lane() % 8 * kPiece, kPiece);
-    return {ptx::ballot(!(mask.keys_of_any(tokens) & keys).empty()) & kAll,
-            ptx::ballot(!mask.keys_of_all(tokens).holds(keys))};
+    const uint32_t lane = ptx::lane();
+    const Range own_rows = range_from(first_row + lane / 8 * kPiece, kPiece) & rows.document();
+    const Range keys = range_from(first_key + lane % 8 * kPiece, kPiece);
+    const bool is_seen = !(rows.of_tokens(mask.queries_of_any(keys)) & own_rows).empty();
+    return {ptx::ballot(is_seen & (keys.begin < mask.length)) & kAll,
+            ptx::ballot(!rows.of_tokens(mask.queries_of_all(keys)).holds(own_rows))};
   }
+
+  static PACKATTN_DEVICE PieceMap plain() { return {kAll, 0}; }
 
   // Row piece `m` against the four key pieces from `n` on.
   PACKATTN_DEVICE Seen row(int m, int n = 0) const {

@@ -63,6 +63,14 @@ def test_a_long_document_takes_five_matmuls_if_the_order_of_sums_is_free(arch):
     assert useful <= counted([2048], arch=arch, deterministic=False).tensor_flops <= 1.15 * useful
 
 
+@pytest.mark.parametrize("group", [1, 4])
+def test_a_long_document_spends_few_instructions_beside_its_matmuls(group):
+    forward, _, backward, _ = launches([2048], group, deterministic=False)
+    mma = 2 * 16 * 8 * 16
+    assert forward.instructions <= 4.0 * forward.tensor_flops / mma
+    assert backward.instructions <= 3.6 * backward.tensor_flops / mma
+
+
 def test_a_window_skips_the_pieces_outside_it():
     assert counted([2048], window=(64, 0)).tensor_flops <= counted([2048]).tensor_flops / 10
 

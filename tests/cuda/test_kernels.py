@@ -81,3 +81,22 @@ def test_offsets_that_no_check_has_seen_stay_inside_the_tensors(subject, offsets
     gradients = cuda.backward(call, out, lse, d_out, None)
     first = min(max(offsets[0], 0), 900)  # tokens before it belong to no slot
     assert all(x[first:].isfinite().all() for x in (out, *gradients[:3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rise", [-9, 1, 4, 30])
+def test_scores_that_rise_from_tile_to_tile(subject, dtype, rise):
+    """The forward raises a row's shift only once its weights have grown by about e^4."""
+    subject = subject._replace(heads=1, dtype=dtype)
+    inputs = subject.inputs(400)
+    inputs.q[:, :, 0] = torch.arange(400)[:, None] % 3 * 4  # a third of the rows stay level
+    inputs.k[:, :, 0] = torch.arange(400)[:, None] / 64 * rise * 128**0.5 / 8
+    matches_reference(subject, inputs, [0, 400])
+
+
+def test_a_row_keeps_its_bits_when_its_neighbours_raise_their_shifts(subject):
+    subject = subject._replace(heads=1)
+    inputs = subject.inputs(400)
+    before = subject.run(inputs, [0, 400])["out"]
+    inputs.q[1::2] *= 16
+    assert torch.equal(subject.run(inputs, [0, 400])["out"][::2], before[::2])

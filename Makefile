@@ -20,7 +20,7 @@ demo: $(VENV)/.demo
 # The oldest Triton rejects some code that the newest takes, so one form runs on that too.
 test: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm and test_partial_tiles"
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm_90 and test_partial_tiles"
 	$(PYTEST)
 
 test-slow: $(VENV)/.dev $(OLD_TRITON) extension

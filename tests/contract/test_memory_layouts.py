@@ -61,8 +61,8 @@ def test_the_gradient_of_a_concatenated_output(subject):
 
 def test_a_token_stride_past_32_bits(subject):
     inputs = subject.inputs(3)
-    # Untouched pages of host memory cost nothing.
-    storage = torch.empty(2**31 + 512, dtype=subject.dtype, device=subject.device)
+    # Untouched pages of host memory cost nothing, and `empty` may fill them.
+    storage = inputs.q.new_empty(0).set_(torch.UntypedStorage(2**32 + 1024, device=subject.device))
     far = [
         storage.as_strided(x.shape, (2**30, 64, 1), 128 * i).copy_(x)
         for i, x in enumerate(inputs[:4])

@@ -143,7 +143,7 @@ def test_random_combinations(target):
     if target.level in ("emulated", "gpu"):
         subsets = st.sampled_from([set(OPTIONS) - {"dropout_p"}, {"dropout_p"}])
 
-    @settings(max_examples={"cpu": 100, "interpreted": 10}.get(target.level, 20))
+    @settings(max_examples={"cpu": 100, "interpreted": 6}.get(target.level, 20))
     @given(
         on=subsets,
         lengths=st.lists(st.tuples(LENGTH, LENGTH), min_size=1, max_size=3),

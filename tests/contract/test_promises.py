@@ -26,17 +26,15 @@ def test_nan_does_not_cross_a_boundary(subject):
 
 @pytest.mark.targets(without=["interpreted"])
 def test_nan_stays_out_of_a_backward_that_is_not_deterministic(subject):
-    inputs = subject.inputs(700)
+    inputs = subject.inputs(850)
     poisoned = Inputs(*(x.clone() for x in inputs[:4]))
     for x in poisoned[:4]:
-        x[:300], x[630:] = torch.nan, torch.inf
-    results = subject.run(poisoned, [0, 300, 630, 690], deterministic=False)
-    alone = matches_reference(subject, cut(inputs, 300, 630), [0, 330], deterministic=False)
+        x[:30], x[810:] = torch.nan, torch.inf
+    results = subject.run(poisoned, [0, 30, 810, 840], deterministic=False)
+    alone = matches_reference(subject, cut(inputs, 30, 810), [0, 780], deterministic=False)
     step = torch.finfo(subject.dtype).eps
-    torch.testing.assert_close(
-        isolation.rows(results, slice(300, 630)), alone, rtol=step, atol=1e-4
-    )
-    assert not any(results[name][690:].any() for name in ("out", "dq", "dk", "dv"))
+    torch.testing.assert_close(isolation.rows(results, slice(30, 810)), alone, rtol=step, atol=1e-4)
+    assert not any(results[name][840:].any() for name in ("out", "dq", "dk", "dv"))
 
 
 def _check_same_bits(subject, length, **options):

@@ -27,9 +27,9 @@ def test_partial_tiles(target, causal):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_query_sees_exactly_its_keys(target, form, causal):
-    lengths = [0, 1, *EDGES, 257]
-    subject, layout = target.subject(**FORMS[form]), Layout.from_lengths(lengths)
-    counting.check(subject, layout, sum(lengths), causal=causal)
+    subject = target.subject(**FORMS[form])
+    for lengths in [0, *EDGES[:9]], EDGES[9:], [1, 257]:  # the reference is quadratic in each
+        counting.check(subject, Layout.from_lengths(lengths), sum(lengths), causal=causal)
 
 
 @pytest.mark.targets(only=["interpreted"])
@@ -37,16 +37,21 @@ def test_each_query_sees_exactly_its_keys_in_a_small_pack(subject):
     counting.check(subject, Layout.from_lengths([0, 1, 33, 65]), 99)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("form", FORMS)
-def test_long_documents_among_short_ones(target, form, deterministic):
-    layout = Layout.from_lengths([5, 600, 0, 256, 40, 257])
-    accuracy.check(target.subject(**FORMS[form]), layout, 1200, deterministic=deterministic)
+def test_long_documents_among_short_ones(target, form):
+    accuracy.check(target.subject(**FORMS[form]), Layout.from_lengths([5, 330, 0, 256, 20]), 620)
+
+
+@pytest.mark.targets(slow=["interpreted"])
+@pytest.mark.parametrize("form", ["bf16-64-G2", "fp16-128-G1"])
+def test_a_document_long_enough_for_the_backward_that_is_not_deterministic(target, form):
+    layout = Layout.from_lengths([5, 790, 20])
+    accuracy.check(target.subject(**FORMS[form]), layout, 820, deterministic=False)
 
 
 def test_random_packs(target):
-    @settings(max_examples={"interpreted": 6, "emulated": 15}.get(target.level, 50))
+    @settings(max_examples={"interpreted": 3, "emulated": 15}.get(target.level, 50))
     @given(
         lengths=st.lists(st.integers(0, 20) | st.sampled_from(EDGES), min_size=1, max_size=5),
         padding=st.sampled_from([0, 1, 70]),

@@ -35,7 +35,7 @@ def build_call(
 ) -> Call:
     """q, k and v are known to be tensors, all `[tokens, ...]` or all `[rows, length, ...]`."""
     q, k, v = _autocast(q, k, v)
-    _check_inputs(q, k, v)
+    _check_inputs(q, k, v, cu_seqlens_k is not None)
     q_offsets, q_used = _slots(cu_seqlens, q, "cu_seqlens")
     kv_offsets = kv_used = None
     if cu_seqlens_k is not None:
@@ -48,11 +48,6 @@ def build_call(
                 f"cu_seqlens_k must have as many entries as cu_seqlens, {q_offsets.shape[0]}, "
                 f"got {kv_offsets.shape[0]}"
             )
-    elif q.shape[:-2] != k.shape[:-2]:
-        raise ValueError(
-            f"k must have as many tokens as q, {token_count(q)}, unless cu_seqlens_k is given; "
-            f"got {token_count(k)}"
-        )
 
     if alibi_slopes is not None:
         shapes = [(q.shape[-2],), (q_offsets.shape[0] - 1, q.shape[-2])]
@@ -96,7 +91,7 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
     dtype, device = q.dtype, q.device
     if dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {dtype}")
@@ -105,34 +100,43 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
         if x.device != device:
             raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if k_shape[-1] != q_shape[-1]:
-        raise ValueError(f"k must have the head size of q, {q_shape[-1]}, got {k_shape[-1]}")
-    if v_shape[:-1] != k_shape[:-1]:
+    *q_tokens, heads, dim = q.shape
+    *k_tokens, kv_heads, k_dim = k.shape
+    *v_tokens, v_heads, v_dim = v.shape
+    if k_dim != dim:
+        raise ValueError(f"k must have the head size of q, {dim}, got {k_dim}")
+    if v_tokens != k_tokens or v_heads != kv_heads:
         raise ValueError(
-            f"v must have the tokens and heads of k, {list(k_shape[:-1])}, got {list(v_shape[:-1])}"
+            f"v must have the tokens and heads of k, {[*k_tokens, kv_heads]}, "
+            f"got {[*v_tokens, v_heads]}"
         )
-    if q_shape[-1] == 0 or v_shape[-1] == 0:
+    if dim == 0 or v_dim == 0:
         raise ValueError("q, k and v must have a head size of at least 1, got 0")
-    if q_shape[-2] == 0 or k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+    if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
-            f"the heads of q must be a positive multiple of the heads of k, got {q_shape[-2]} and "
-            f"{k_shape[-2]}"
+            f"the heads of q must be a positive multiple of the heads of k, got {heads} and "
+            f"{kv_heads}"
+        )
+    if not cross and q_tokens != k_tokens:
+        raise ValueError(
+            f"k must have as many tokens as q, {token_count(q)}, unless cu_seqlens_k is given; "
+            f"got {token_count(k)}"
         )
 
 
 def _slots(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
-    tokens = token_count(x)
+    *rows, row_length, _, _ = x.shape
+    tokens = rows[0] * row_length if rows else row_length
     if tokens > MAX_TOKENS:
         raise ValueError(f"a call takes fewer than 2^31 tokens, got {tokens}")
     if not isinstance(boundaries, Layout):
         return ops.own_offsets(as_offsets_tensor(boundaries, name), None, x, tokens, name), None
 
-    offsets, used = boundaries._offsets, boundaries._used
-    if torch.compiler.is_compiling() or offsets.device != x.device:
+    offsets, used, device = boundaries._offsets, boundaries._used, x.device
+    if torch.compiler.is_compiling() or offsets.device != device:
         offsets = ops.own_offsets(offsets, used, x, tokens, name)
-        return offsets, None if used is None else used.to(x.device)
-    if (fit := (tokens, x.shape[-3])) not in boundaries._fits:
+        return offsets, None if used is None else used.to(device)
+    if (fit := (tokens, row_length)) not in boundaries._fits:
         ops.own_offsets(offsets, used, x, tokens, name)
         boundaries._fits.add(fit)
     return offsets, used

@@ -20,7 +20,7 @@ from packattn.backends.protocol import Call, empty_results
 from packattn.offsets import check_offsets
 
 _TENSORS = Call._fields.index("scale")  # the fields before this one are tensors or None
-_SINKS = Call._fields.index("sinks")
+_SLOPES, _SINKS = map(Call._fields.index, ("alibi_slopes", "sinks"))
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor? q_used, Tensor? kv_offsets, "
     "Tensor? kv_used, Tensor? alibi_slopes, Tensor? sinks, Tensor? dropout_seed, float scale, "
@@ -107,12 +107,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
+    return _gradients(out, lse, d_out, d_lse, (*tensors, *ctx.scalars))
+
+
+def _gradients(
+    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """One for each of `arguments`, which are a call's fields and the backend's name."""
     if d_out is None:
         d_out = torch.zeros_like(out)
     # With create_graph=True, the op leaves a node that refuses to be differentiated.
     through_op = _is_watched(out) or torch.is_grad_enabled()
     function = torch.ops.packattn.flash_attn_backward if through_op else _backward
-    d_q, d_k, d_v, *d_sinks = function(out, lse, d_out, d_lse, *tensors, *ctx.scalars)
+    d_q, d_k, d_v, *d_sinks = function(out, lse, d_out, d_lse, *arguments)
     gradients = [d_q, d_k, d_v, *[None] * (len(Call._fields) - 2)]
     if d_sinks:
         gradients[_SINKS] = d_sinks[0]
@@ -132,13 +139,18 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call, backend: str
     ) -> tuple[Tensor, Tensor]:
-        output = _forward(call, backend)
-        _save(ctx, (*call, backend), output)
-        return output
+        out, lse = _forward(call, backend)
+        ctx.save_for_backward(out, lse, q, k, v, call.alibi_slopes, sinks)
+        ctx.own = call[3:_SLOPES], call[_SINKS + 1 :], backend  # no caller can change these
+        ctx.set_materialize_grads(False)
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Any, ...]:
-        gradients = _differentiate(ctx, *d_results)
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        out, lse, q, k, v, slopes, sinks = ctx.saved_tensors
+        slots, rest, backend = ctx.own
+        arguments = q, k, v, *slots, slopes, sinks, *rest, backend
+        gradients = _gradients(out, lse, d_out, d_lse, arguments)
         return *gradients[:3], gradients[_SINKS], None, None
 
 

@@ -28,7 +28,7 @@ void launch(void (*kernel)(Arguments...), LaunchShape shape, const Device& devic
             Arguments... arguments) {
   if (shape.blocks > INT32_MAX) throw std::length_error("too many documents times key heads");
   const void* entry = reinterpret_cast<const void*>(kernel);
-  if (shape.shared_bytes > 48 * 1024) {
+  if (shape.shared_bytes >= 48 * 1024) {  // at the limit too, in case a GPU reserves part of it
     check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.shared_bytes),
           "reserve shared memory");

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,12 @@ class Gpu(NamedTuple):
     @property
     def capability(self) -> int | None:
         """80 for sm_80; None for a GPU that is not NVIDIA's."""
-        return int(self.arch[3:]) if self.arch.startswith("sm_") else None
+        return _capability(self.arch)
+
+
+@cache
+def _capability(arch: str) -> int | None:
+    return int(arch[3:]) if arch.startswith("sm_") else None
 
 
 _STAY = nullcontext()

@@ -7,7 +7,7 @@ import torch
 from packattn.backends import gpu
 from packattn.backends.cuda import extension
 from packattn.backends.cuda.launch import backward, forward
-from packattn.backends.protocol import Call, token_count
+from packattn.backends.protocol import Call
 
 __all__ = ["backward", "forward", "why_refused", "why_unusable"]
 
@@ -29,7 +29,7 @@ def why_unusable(device: torch.device) -> str | None:
 
 def why_refused(call: Call) -> str | None:
     q = call.q
-    heads, dim = q.shape[-2:]
+    dim = q.shape[-1]
     if q.dtype not in _DTYPES:
         return f"it takes bfloat16 and float16, and q is {str(q.dtype).removeprefix('torch.')}"
     if dim not in _HEAD_SIZES:
@@ -40,7 +40,7 @@ def why_refused(call: Call) -> str | None:
         return f"it does not take {option}"
     if abs(call.scale) > _LARGEST_SCALE:
         return f"it holds scale in float32, and {call.scale} does not fit"
-    if token_count(q) * heads + call.q_offsets.shape[0] > extension.load().INDEX_LIMIT:
+    if q.numel() // dim + call.q_offsets.numel() > extension.load().INDEX_LIMIT:
         return "it counts rows in 30 bits, and q has too many tokens for its heads"
     return None
 

@@ -6,6 +6,7 @@ hands the memory only to later work on the same stream.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from packattn.backends import gpu
 from packattn.backends.cuda import extension
-from packattn.backends.protocol import Call, Gradients, empty_results, token_count
+from packattn.backends.protocol import Call, Gradients, empty_results
 
 # An address, then the bytes from one row, one token and one head to the next.
 Strided = tuple[int, int, int, int]
@@ -22,7 +23,7 @@ Strided = tuple[int, int, int, int]
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     copies: list[Tensor] = []
     out, lse = empty_results(call.q, call.v)
-    bound = _bind(call, copies)
+    bound, _ = _bind(call, copies)
     workspace = _workspace(out, bound.forward_workspace_bytes())
     bound.forward(out.data_ptr(), lse.data_ptr(), _address(workspace))
     return out, lse
@@ -32,69 +33,77 @@ def backward(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
     copies: list[Tensor] = []
-    bound = _bind(call, copies)
+    bound, has_tma = _bind(call, copies)
     d_q, d_k, d_v = (x.new_empty(x.shape) for x in call[:3])
     workspace = _workspace(out, bound.workspace_bytes())
     if out.data_ptr() % 16:
         out = out.clone()
     bound.backward(
-        _strided(d_out, copies), *map(_address, (out, lse, d_lse, d_q, d_k, d_v, workspace))
+        _strided(d_out, copies, has_tma),
+        *map(_address, (out, lse, d_lse, d_q, d_k, d_v, workspace)),
     )
     return Gradients(d_q, d_k, d_v)
 
 
-def _bind(call: Call, copies: list[Tensor]) -> Any:
+def _bind(call: Call, copies: list[Tensor]) -> tuple[Any, bool]:
+    """The extension's call, and whether its kernels read by TMA."""
     q, k, v, offsets, used = call[:5]
     device = q.device
     target = gpu.driver.describe(device)
     assert target is not None
-    row_length, heads, dim = q.shape[-3:]
-    return extension.load().Call(
+    capability = target.capability
+    has_tma = capability == 90
+    *rows, row_length, heads, dim = q.shape
+    bound = extension.load().Call(
         (
             q.get_device(),
-            target.capability,
+            capability,
             target.multiprocessors,
             target.shared_memory,
             gpu.driver.stream(device),
         ),
         q.dtype == torch.bfloat16,
-        token_count(q),
+        rows[0] * row_length if rows else row_length,
         row_length,
         heads,
         k.shape[-2],
         dim,
-        _strided(q, copies),
-        _strided(k, copies),
-        _strided(v, copies),
+        _strided(q, copies, has_tma),
+        _strided(k, copies, has_tma),
+        _strided(v, copies, has_tma),
         offsets.data_ptr(),
         _address(used),
-        offsets.shape[0] - 1,
+        offsets.numel() - 1,
         call.window_left,
         call.window_right,
         call.scale,
         call.deterministic,
     )
+    return bound, has_tma
 
 
-def _strided(x: Tensor, copies: list[Tensor]) -> Strided:
+def _strided(x: Tensor, copies: list[Tensor], has_tma: bool) -> Strided:
     """`x` where it lies, or, if the kernels cannot read it, a copy that `copies` keeps alive."""
-    shape, strides, address = x.shape, x.stride(), x.data_ptr()
+    strides, address = _byte_strides(x.shape, x.stride(), has_tma), x.data_ptr()
+    if strides is not None and address % 16 == 0:
+        return address, *strides
+    copies.append(x.clone(memory_format=torch.contiguous_format))
+    return _strided(copies[-1], copies, has_tma)
+
+
+@lru_cache(maxsize=256)
+def _byte_strides(
+    shape: torch.Size, strides: tuple[int, ...], has_tma: bool
+) -> tuple[int, int, int] | None:
+    # The driver's manual does not say that a tensor map may have a stride of 0.
+    if has_tma and any(n > 1 and stride == 0 for n, stride in zip(shape, strides, strict=True)):
+        return None
     # The stride of an axis of size 1 is never used, and torch leaves any number there.
     row = 2 * strides[0] if len(shape) == 4 and shape[0] > 1 else 0
     token = 2 * strides[-3] if shape[-3] > 1 else 0
     head = 2 * strides[-2] if shape[-2] > 1 else 0
-    aligned = strides[-1] == 1 and (address | row | token | head) % 16 == 0
-    if aligned and (token | head) < 2**32 and not (0 in strides and _tma_refuses(x)):
-        return address, row, token, head
-    copies.append(x.clone(memory_format=torch.contiguous_format))
-    return _strided(copies[-1], copies)
-
-
-def _tma_refuses(x: Tensor) -> bool:
-    """The driver's manual does not say that a tensor map may have a stride of 0."""
-    target = gpu.driver.describe(x.device)
-    is_expanded = any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True))
-    return is_expanded and target is not None and target.capability == 90
+    aligned = strides[-1] == 1 and (row | token | head) % 16 == 0
+    return (row, token, head) if aligned and (token | head) < 2**32 else None
 
 
 def _workspace(beside: Tensor, size: int) -> Tensor | None:

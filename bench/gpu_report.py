@@ -43,7 +43,7 @@ def plan(arch: str | None) -> dict[str, Stage]:
     """With no `arch` this is the rehearsal: the same commands, on the CPU and smaller."""
     python = sys.executable
     packattn = [python, "-m", "packattn"]
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rfEs", "-m", ""]
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rfEs"]
     if arch and importlib.util.find_spec("xdist"):
         pytest += ["-n", "6"]  # most of the time goes to Triton's compiler
 

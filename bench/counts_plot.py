@@ -17,7 +17,7 @@ from packattn.bench.workloads import LONG_SETS
 _PANELS = {
     "bytes_touched": "Bytes touched",
     "tensor_flops": "Tensor FLOPs",
-    "instructions": "Instructions",
+    "instructions": "PTX instructions",
 }
 _COLOURS = {1: "#f2a65a", 4: "#b5311b"}  # by query heads to a key head
 
@@ -30,10 +30,11 @@ def main() -> None:
     result = results.read(arguments.counts)
 
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "counts"})
-    figure = Figure(figsize=(9, 2.7), layout="constrained")
+    figure = Figure(figsize=(9, 2.9), layout="constrained")
     figure.suptitle(
         f"packattn's CUDA kernels over FlashAttention 2's, forward plus backward, on an emulated "
-        f"{result['arch']}. These are counts, not speeds; less is better.",
+        f"{result['arch']}.\n"
+        "These are counts, not speeds; less is better. * With deterministic=False.",
         fontsize=9,
     )
     for axes, (count, title) in zip(
@@ -61,7 +62,6 @@ def main() -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
-    figure.text(0.005, 0.03, "* with deterministic=False", fontsize=8)
     figure.savefig(arguments.picture, dpi=150, metadata={"Date": None, "Creator": None})
 
 

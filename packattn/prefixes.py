@@ -74,7 +74,9 @@ class _Merged(torch.autograd.Function):
         lse = torch.logaddexp(own_lse, shared_lse)
         share = torch.where(shared_lse == -torch.inf, 0.0, torch.sigmoid(shared_lse - own_lse))
         share = share.T.reshape(*q.shape[:-1], 1)
-        out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), share).to(q.dtype)
+        out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), share)
+        if out.dtype != q.dtype:  # compiled by torch 2.11, an idle cast here loses the gradient
+            out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.rest = own, shared, backend
         return out, lse

@@ -15,6 +15,7 @@ from torch import Tensor
 from packattn.backends import gpu
 from packattn.backends.cuda import extension
 from packattn.backends.protocol import Call, Gradients, empty_results
+from packattn.backends.strides import vector_strides
 
 # An address, then the bytes from one row, one token and one head to the next.
 Strided = tuple[int, int, int, int]
@@ -98,12 +99,10 @@ def _byte_strides(
     # The driver's manual does not say that a tensor map may have a stride of 0.
     if has_tma and any(n > 1 and stride == 0 for n, stride in zip(shape, strides, strict=True)):
         return None
-    # The stride of an axis of size 1 is never used, and torch leaves any number there.
-    row = 2 * strides[0] if len(shape) == 4 and shape[0] > 1 else 0
-    token = 2 * strides[-3] if shape[-3] > 1 else 0
-    head = 2 * strides[-2] if shape[-2] > 1 else 0
-    aligned = strides[-1] == 1 and (row | token | head) % 16 == 0
-    return (row, token, head) if aligned and (token | head) < 2**32 else None
+    if (found := vector_strides(shape, strides, element_size=2)) is None:
+        return None
+    _, token, head = found
+    return found if (token | head) < 2**32 else None
 
 
 def _workspace(beside: Tensor, size: int) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn.backends.strides import vector_strides
 from packattn.backends.triton.kernels.records import Strided
 
 _MOST_ROWS = 128  # in any tile
@@ -50,11 +51,8 @@ def _byte_strides(
     shape: torch.Size, strides: tuple[int, ...], size: int, group: int
 ) -> tuple[int, int, int] | None:
     """From one row, token and head to the next. None if the kernels cannot follow them."""
-    # The stride of an axis of size 1 is never used, and torch leaves any number there.
-    *outer, token, head, last = (
-        stride * size if extent > 1 else 0 for stride, extent in zip(strides, shape, strict=True)
-    )
-    row = outer[0] if outer else 0
-    in_vectors = last == size and (row | token | head | shape[-1] * size) % 16 == 0
+    if (found := vector_strides(shape, strides, size)) is None:
+        return None
+    _, token, head = found
     in_reach = max(token * _MOST_ROWS, head * group) < 2**30  # offsets in a tile have 32 bits
-    return (row, token, head) if in_vectors and in_reach else None
+    return found if in_reach else None

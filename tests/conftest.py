@@ -54,7 +54,10 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if "nowhere" not in item.nodeid]
+    def has_no_target(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("target", True) is None
+
+    items[:] = [item for item in items if not has_no_target(item)]
 
 
 @pytest.fixture

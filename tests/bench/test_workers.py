@@ -1,0 +1,48 @@
+import ctypes
+import os
+import subprocess
+import sys
+
+import pytest
+
+from packattn.bench import workers
+from packattn.bench.workers import Failed, Worker
+from tests.processes import Mark, wait_until
+
+
+def test_a_worker_keeps_its_state_past_an_exception_and_a_hang_ends_its_children(monkeypatch):
+    mark = Mark(monkeypatch)
+    with Worker() as worker:
+        worker.call(os.umask, 0o27)
+        with pytest.raises(Failed, match="ValueError: invalid literal"):
+            worker.call(int, "seven")
+        assert worker.call(os.umask, 0) == 0o27
+        worker.call(os.system, "sleep 600 &")
+        assert wait_until(lambda: ["sleep", "600"] in mark.running())
+        worker.submit(os.system, "sleep 600")
+        assert workers.ready([worker], 0) == []
+        with pytest.raises(Failed, match=r"did not finish within 0\.1 s"):
+            worker.result(0.1)
+        assert mark.left_behind() == []
+        with pytest.raises(Failed, match="has ended"):
+            worker.call(int)
+
+
+def test_a_crash_is_named():
+    with Worker() as worker:
+        worker.submit(ctypes.string_at, 0)
+        assert workers.ready([worker]) == [worker]
+        with pytest.raises(Failed, match="signal 11"):
+            worker.result()
+
+
+def test_a_worker_that_holds_the_gil_dies_with_a_killed_parent(monkeypatch):
+    mark = Mark(monkeypatch)
+    program = (
+        "import os; from packattn.bench.workers import Worker\n"
+        "worker = Worker(); worker.call(os.system, 'sleep 600 &')\n"
+        "worker.submit(exec, 'import ctypes; ctypes.PyDLL(None).sleep(600)')\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    assert mark.left_behind() == []

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from emulator.errors import LaunchError, UnsupportedError
 
 # `TensorMap` in native/bulk_copy.cpp.
-_LAYOUT = struct.Struct("8sQ5Q5Q5HBB?cB")
+_LAYOUT = struct.Struct("8sQQ5Q5Q5HBB?cB")
+MAGIC = b"ensormap"
+# Of the second word. It is always set here, and host code clears it for a tensor under 128 KB.
+LARGE_TENSOR_BIT = 1 << 21
 # The kind and bits of each CUtensorMapDataType, as `Type` in native/decoder.h has them.
 _TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "h16", "f32", "f64", "B16", "f32")
 _SWIZZLE_SPANS = (16, 32, 64, 128)
@@ -58,7 +61,8 @@ def encode(
         return [*values, 0, 0, 0, 0][:5]
 
     fields = *five(sizes), *five([bits // 8, *strides]), *five(box), rank, span, fill
-    return _LAYOUT.pack(b"ensormap", address, *fields, kind.encode(), bits).ljust(128, b"\0")
+    encoded = _LAYOUT.pack(MAGIC, LARGE_TENSOR_BIT, address, *fields, kind.encode(), bits)
+    return encoded.ljust(128, b"\0")
 
 
 def _require(holds: bool, rule: str) -> None:

@@ -30,7 +30,18 @@ Encode find_encoder() {
 struct Axis {
   int64_t size, stride;  // the stride counts bytes, and the first axis is dense
   int box;
+  bool is_repeat = false;  // whether it only steps through memory that another axis spans
 };
+
+// Drivers can set bit 21 of the second word for a tensor under 128 KB that is not dense, and TMA
+// may then fault. NVIDIA's release notes say to clear it. A repeated axis makes a tensor look
+// larger than it is to any driver, so the real extent decides, and the driver's version does not.
+template <size_t kRank>
+void mend_if_small(CUtensorMap& map, const Axis (&axes)[kRank]) {
+  int64_t extent = axes[0].stride;
+  for (const Axis& axis : axes) extent += axis.is_repeat ? 0 : (axis.size - 1) * axis.stride;
+  if (extent < 128 * 1024) map.opaque[1] &= ~(uint64_t{1} << 21);
+}
 
 template <size_t kRank>
 CUtensorMap encode(CUtensorMapDataType type, const void* data, const Axis (&axes)[kRank],
@@ -50,6 +61,7 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, const Axis (&axes
     throw std::runtime_error("packattn could not encode a tensor map: driver error " +
                              std::to_string(status));
   }
+  mend_if_small(map, axes);
   return map;
 }
 
@@ -64,7 +76,7 @@ CUtensorMap map_input(const Problem& problem, const Strided& x, int heads, int b
   const int length = problem.row_length.value, rows = problem.tokens / length;
   const Axis axes[] = {{problem.dim, kElementBytes, 64},
                        {heads, stride(heads, x.head_stride), box_heads},
-                       {box_tokens, stride(length, x.token_stride), box_tokens},
+                       {box_tokens, stride(length, x.token_stride), box_tokens, true},
                        {length, stride(length, x.token_stride), 1},
                        {rows, stride(rows, x.row_stride), 1}};
   const bool is_bf16 = problem.element == Element::kBf16;

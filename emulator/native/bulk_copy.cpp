@@ -10,7 +10,8 @@ namespace {
 // The driver's encoding is opaque, so this one is the emulator's own. Also in tensor_map.py.
 struct TensorMap {
   static constexpr uint64_t kMagic = 0x70616d726f736e65;
-  uint64_t magic, base, sizes[5], strides[5];  // innermost first; strides in bytes
+  uint64_t magic, flags;                // `flags` is never read: host code may clear a bit there
+  uint64_t base, sizes[5], strides[5];  // innermost first; strides in bytes
   uint16_t box[5];
   uint8_t rank, span, fills_with_nan;
   char kind;

@@ -36,9 +36,7 @@ lint: $(VENV)/.dev
 	git ls-files -z '*.cu' '*.cuh' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 
 extension: $(VENV)/.demo
-	@if command -v nvcc >/dev/null; then \
-		PACKATTN_BUILD_CUDA=1 $(BIN)/python setup.py -q build_ext --inplace; \
-	else echo "nvcc is not on the PATH, so the CUDA kernels are not built."; fi
+	$(BIN)/python -m packattn.backends.cuda.extension
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
 gpu-report:

@@ -87,6 +87,7 @@ def _leave_out_launches() -> None:
     CompiledKernel.__getitem__ = lambda kernel, grid: _nothing
     if extension.why_missing() is None:
         extension.load().Call.forward = _nothing
+        extension.load().driver_version = lambda: extension.load().CUDA_VERSION
 
 
 def measure(seconds: float) -> dict[str, float]:

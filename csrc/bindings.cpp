@@ -11,6 +11,7 @@
 #include <string>
 #include <tuple>
 
+#include "common/status.h"
 #include "digest.h"
 #include "dispatch.h"
 
@@ -55,6 +56,13 @@ Strided strided(const StridedArgument& argument, const char* name) {
 float in_base_2(double scale) {
   const double size = std::clamp<double>(std::abs(scale) / std::log(2.0), FLT_MIN, FLT_MAX);
   return static_cast<float>(scale < 0 ? -size : size);
+}
+
+// The newest CUDA that the driver supports, or 0 with no driver. It needs no context.
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "ask for the driver's version");
+  return version;
 }
 
 class Call {
@@ -129,7 +137,9 @@ PYBIND11_MODULE(_C, module) {
 
   module.attr("CUDA_VERSION") = CUDART_VERSION;
   module.attr("SOURCE_DIGEST") = packattn::source_digest();
+  module.attr("ARCHS") = packattn::built_archs();
   module.attr("INDEX_LIMIT") = packattn::kIndexLimit;
+  module.def("driver_version", &packattn::driver_version);
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init<const DeviceArgument&, bool, int, int, int, int, int, const StridedArgument&,
                     const StridedArgument&, const StridedArgument&, Address, Address, int, int, int,

@@ -3,3 +3,4 @@
 #include "digest.h"
 
 const char* packattn::source_digest() { return PACKATTN_SOURCE_DIGEST; }
+const char* packattn::built_archs() { return PACKATTN_ARCHS; }

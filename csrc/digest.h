@@ -2,7 +2,11 @@
 
 namespace packattn {
 
-// A hash of everything in csrc/. It ties a result of `packattn tune` to the kernels that it tested.
+// A hash of csrc/ and its flags, then the version of nvcc. It ties a result of `packattn tune` to
+// the kernels that it tested.
 const char* source_digest();
+
+// The architectures that have machine code, as in "80 90".
+const char* built_archs();
 
 }  // namespace packattn

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import emulator
 from emulator import build
+from packattn.backends.cuda.compiler import require_nvcc
 
 VERSION = "2.8.3"
 _SHA256 = "1e71dd64a9e0280e0447b8a0c2541bad4bf6ac65bdeaa2f90e51a9e57de0370d"
@@ -41,7 +42,8 @@ _FLAGS = (
 def library(head_size: int) -> Path:
     root = _unpacked()
     command = [
-        *("nvcc", "-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_SIZE={head_size}"),
+        *require_nvcc().command,
+        *("-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_SIZE={head_size}"),
         *("-gencode=arch=compute_80,code=compute_80", "-Xcompiler=-fPIC", "-w"),
         *(f"-I{path}" for path in (_HERE, root / "torch", *(root / name for name in _INCLUDES))),
     ]

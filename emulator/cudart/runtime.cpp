@@ -139,6 +139,7 @@ int cudaMemsetAsync(void* address, int byte, size_t count, void* /*stream*/) {
   return status(host.fill(address, byte, count));
 }
 
+int cudaDriverGetVersion(int* version) { return *version = 99000, kSuccess; }  // never too old
 int cudaGetDevice(int* device) { return *device = 0, kSuccess; }
 int cudaSetDevice(int) { return kSuccess; }
 int cudaDeviceSynchronize() { return kSuccess; }

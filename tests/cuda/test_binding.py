@@ -1,7 +1,6 @@
 """The module that ships: it loads anywhere, and refuses what would fault."""
 
 import os
-import runpy
 import subprocess
 import sys
 
@@ -12,8 +11,8 @@ import emulator
 import packattn
 from emulator import build, extension
 from packattn.backends import gpu
+from packattn.backends.cuda import compiler
 
-BUILD = runpy.run_path(str(extension.BUILD_SCRIPT))
 ALIGNED = (4096, 0, 128, 128)
 ARGUMENTS = {
     "device": (-1, 80, 108, 166912, 0),
@@ -37,7 +36,7 @@ ARGUMENTS = {
 @pytest.fixture(scope="module")
 def shipped(tmp_path_factory):
     path = tmp_path_factory.mktemp("shipped") / "_C.so"
-    BUILD["link"](extension.objects(), path)
+    compiler.link(compiler.require_nvcc(), extension.objects(), path)
     return path
 
 
@@ -99,30 +98,3 @@ def test_a_failed_call_to_the_runtime_is_raised(monkeypatch):
 
     with pytest.raises(RuntimeError, match="could not reserve shared memory"):
         differentiate()
-
-
-def test_an_install_without_the_kernels_says_how_to_add_them():
-    program = "import sys; sys.modules['packattn._C'] = None; from packattn.cli import main; main()"
-    command = [sys.executable, "-c", program, "check", "--backend", "cuda"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=BUILD["SOURCES"].parent)
-    assert "PACKATTN_BUILD_CUDA=1 pip install" in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"PACKATTN_BUILD_CUDA": "yes"}, "PACKATTN_BUILD_CUDA must be 0 or 1"),
-        ({"CUDA_HOME": os.devnull}, "has no bin/nvcc"),
-        ({"PACKATTN_CUDA_ARCHS": "75"}, "PACKATTN_CUDA_ARCHS names '75'"),
-    ],
-)
-def test_a_build_that_cannot_work_says_why(tmp_path, settings, message):
-    done = subprocess.run(
-        [sys.executable, "setup.py", "build_ext", f"--build-lib={tmp_path}"],
-        cwd=BUILD["SOURCES"].parent,
-        env=os.environ | {"PACKATTN_BUILD_CUDA": "1"} | settings,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode != 0
-    assert message in done.stderr

@@ -1,7 +1,6 @@
 """What ptxas makes of the Hopper kernels. The emulator runs PTX, and cannot see any of this."""
 
 import re
-import runpy
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 import triton
 
 from emulator import binaries, build, extension
+from packattn.backends.cuda.compiler import find_nvcc
 
 PERSISTENT = ["forward", "backward"]
 
@@ -26,11 +26,10 @@ def compiled(source):
     """Assembles the shipped PTX again, because the build does not keep what ptxas says."""
     (path,) = (path for path in extension.objects() if path.name == f"sm90_{source}.o")
     (text,) = binaries.embedded_ptx(path)
-    nvcc = runpy.run_path(str(extension.BUILD_SCRIPT))["find_nvcc"]()
     with TemporaryDirectory() as directory:
         ptx, cubin = Path(directory, "kernels.ptx"), Path(directory, "kernels.cubin")
         ptx.write_text(text)
-        command = [nvcc, "-cubin", "-arch=sm_90a", "-Xptxas=-v", ptx, "-o", cubin]
+        command = [find_nvcc(), "-cubin", "-arch=sm_90a", "-Xptxas=-v", ptx, "-o", cubin]
         log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         listing = build.run([triton.knobs.nvidia.nvdisasm.path, "-c", str(cubin)])
     kernels = re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import emulator
-from csrc.build import find_nvcc
 from emulator import build
+from packattn.backends.cuda.compiler import find_nvcc
 
 
 @cache

@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 
 from packattn.backends import gpu
-from packattn.backends.cuda import extension
+from packattn.backends.cuda import extension, support
 from packattn.backends.cuda.launch import backward, forward
+from packattn.backends.cuda.probe import probe_tma
 from packattn.backends.protocol import Call
 
-__all__ = ["backward", "forward", "why_refused", "why_unusable"]
+__all__ = ["backward", "forward", "probe_tma", "why_refused", "why_unusable"]
 
 _DTYPES = (torch.bfloat16, torch.float16)
 _HEAD_SIZES = (64, 128)
@@ -24,7 +25,7 @@ def why_unusable(device: torch.device) -> str | None:
         return f"{reason}; also, {missing}" if missing else reason
     if (target.capability or 0) < 80:
         return f"it needs NVIDIA's sm_80 or later, and the {target.name} is {target.arch}"
-    return extension.why_missing()
+    return extension.why_missing() or support.why_unsupported(extension.load(), target.arch)
 
 
 def why_refused(call: Call) -> str | None:

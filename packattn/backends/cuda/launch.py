@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from packattn.backends import gpu
-from packattn.backends.cuda import extension
+from packattn.backends.cuda import extension, support
 from packattn.backends.protocol import Call, Gradients, empty_results
 from packattn.backends.strides import vector_strides
 
@@ -52,10 +52,11 @@ def _bind(call: Call, copies: list[Tensor]) -> tuple[Any, bool]:
     device = q.device
     target = gpu.driver.describe(device)
     assert target is not None
-    capability = target.capability
+    module = extension.load()
+    capability = support.kernel_capability(module, target.arch)
     has_tma = capability == 90
     *rows, row_length, heads, dim = q.shape
-    bound = extension.load().Call(
+    bound = module.Call(
         (
             q.get_device(),
             capability,

@@ -1,7 +1,7 @@
 """Runs work in another process, so that a hang, a crash or a sticky CUDA error costs only that one.
 
-A worker leads a process group, which holds whatever it starts, such as compilers. The whole group
-is killed when the worker is closed, and when its parent dies of any cause.
+A worker is killed when it is closed, and when its parent dies of any cause. So is whatever it has
+started, such as compilers.
 """
 
 from __future__ import annotations
@@ -12,18 +12,15 @@ import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
 import traceback
 from collections.abc import Callable, Iterable
 from multiprocessing import connection
 from typing import Any, TypeVar
 
+from packattn.bench.guard import Guard
+
 Result = TypeVar("Result")
 
-# Kills its own process group at the end of its input. A thread could not stand in for it, because
-# a call that hangs may hold the GIL.
-GUARD = ("/bin/sh", "-c", "cat >/dev/null; kill -s KILL 0")
-_HAS_GROUPS = os.name == "posix"
 _EXIT_SECONDS = 10.0  # a killed process may wait for the GPU's driver
 
 
@@ -44,6 +41,8 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs,))
         self._process.start()
         theirs.close()
+        pid = self._process.pid
+        self.guard = Guard(pid) if pid and os.name == "posix" else None
         self.busy = False  # a call's result has yet to be taken
         atexit.register(self.close)
 
@@ -93,10 +92,9 @@ class Worker:
         """Kill the process, and all that it started."""
         if self.closed:
             return
-        if _HAS_GROUPS and self._process.pid:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()  # while it starts, it has no group
+        if self.guard:
+            self.guard.kill()
+        self._process.kill()
         self._process.join(_EXIT_SECONDS)
         self._pipe.close()
         self.busy = False
@@ -121,11 +119,9 @@ def describe_exit(code: int | None) -> str:
 
 
 def _serve(pipe: connection.Connection) -> None:
-    parent = multiprocessing.parent_process()
-    if _HAS_GROUPS and parent:
-        os.setpgid(0, 0)
+    if os.name == "posix":
+        os.setsid()
         os.set_inheritable(pipe.fileno(), False)  # or a child of ours would hide our crash
-        _guard = subprocess.Popen(GUARD, stdin=parent.sentinel)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send_bytes(_answer(pipe.recv_bytes()))

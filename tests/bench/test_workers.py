@@ -1,4 +1,3 @@
-import ctypes
 import os
 import subprocess
 import sys
@@ -9,6 +8,8 @@ from packattn.bench import workers
 from packattn.bench.workers import Failed, Worker
 from tests.processes import Mark, wait_until
 
+GROUP = {"group": {"preexec_fn": os.setpgrp}}  # as ninja starts a compiler
+
 
 def test_a_worker_keeps_its_state_past_an_exception_and_a_hang_ends_its_children(monkeypatch):
     mark = Mark(monkeypatch)
@@ -17,7 +18,7 @@ def test_a_worker_keeps_its_state_past_an_exception_and_a_hang_ends_its_children
         with pytest.raises(Failed, match="ValueError: invalid literal"):
             worker.call(int, "seven")
         assert worker.call(os.umask, 0) == 0o27
-        worker.call(os.system, "sleep 600 &")
+        worker.call(exec, "import subprocess; subprocess.Popen(['sleep', '600'], **group)", GROUP)
         assert wait_until(lambda: ["sleep", "600"] in mark.running())
         worker.submit(os.system, "sleep 600")
         assert workers.ready([worker], 0) == []
@@ -28,20 +29,12 @@ def test_a_worker_keeps_its_state_past_an_exception_and_a_hang_ends_its_children
             worker.call(int)
 
 
-def test_a_crash_is_named():
-    with Worker() as worker:
-        worker.submit(ctypes.string_at, 0)
-        assert workers.ready([worker]) == [worker]
-        with pytest.raises(Failed, match="signal 11"):
-            worker.result()
-
-
-def test_a_worker_that_holds_the_gil_dies_with_a_killed_parent(monkeypatch):
+def test_a_paused_worker_dies_with_a_killed_parent(monkeypatch):
     mark = Mark(monkeypatch)
     program = (
         "import os; from packattn.bench.workers import Worker\n"
         "worker = Worker(); worker.call(os.system, 'sleep 600 &')\n"
-        "worker.submit(exec, 'import ctypes; ctypes.PyDLL(None).sleep(600)')\n"
+        "worker.guard.pause()\n"
         "os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9

@@ -3,7 +3,8 @@
     python -m bench.training_step --workloads sst2 gsm8k
 
 Packing is timed twice, with packattn and with the best attention that torch itself has for a pack.
-That splits the gain in two: what packing gives with any attention, and what packattn adds.
+That splits the gain in two: what packing gives with any attention, and what packattn adds. packattn
+runs on the backend that `auto` takes. The times are wall times, so the host's share counts.
 """
 
 from __future__ import annotations
@@ -17,8 +18,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from examples.gpt import GPT, Block
+from packattn.arguments import build_call
+from packattn.backends import BACKENDS, choose
 from packattn.bench import options, results, timer, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS
@@ -30,6 +34,8 @@ STEPS = 4  # whose documents are sorted together; a larger pool would leave a li
 IGNORED = -100
 # Padding makes a batch of alpaca six times as large, and a padded token holds about 650 KB.
 GPU_BYTES_PER_TOKEN = 5_000_000
+# Not cuDNN, which torch prefers on sm_90, and which plans anew for each batch's length.
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Step = Callable[[GPT], Tensor]
 
 
@@ -38,7 +44,12 @@ def padded_step(lengths: list[int], vocabulary: int, device: torch.device) -> St
     ids = (positions % vocabulary).expand(len(lengths), -1)
     is_target = positions + 1 < torch.tensor(lengths, device=device)[:, None]
     labels = ids.roll(-1, 1).masked_fill(~is_target, IGNORED)
-    return lambda model: _loss(model(ids, positions), labels)
+
+    def step(model: GPT) -> Tensor:
+        with sdpa_kernel(SDPA_BACKENDS):
+            return _loss(model(ids, positions), labels)
+
+    return step
 
 
 def packed_step(contender: Contender, vocabulary: int) -> Step:
@@ -71,6 +82,12 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: list[Step]
         optimizer.step()
 
 
+def backend_of_auto(heads: int, dtype: torch.dtype, device: torch.device) -> str:
+    x = torch.empty(1, heads, HEAD_SIZE, dtype=dtype, device=device)
+    chosen = choose("auto", build_call(x, x, x, [0, 1]))
+    return next(name for name, backend in BACKENDS.items() if backend is chosen)
+
+
 def measure(workload: str, device: torch.device, seconds: float) -> dict[str, Any]:
     on_gpu, dtype = device.type == "cuda", options.default_dtype(device)
     tokens, width, layers, vocabulary = (16384, 1024, 8, 32000) if on_gpu else (1024, 128, 2, 256)
@@ -90,7 +107,8 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
         )
         return [packed_step(CONTENDERS[name](case), vocabulary) for case in cases]
 
-    peer, ours = ("torch-varlen", "packattn-triton") if on_gpu else ("sdpa-loop", "packattn-torch")
+    peer = "torch-varlen" if on_gpu else "sdpa-loop"
+    ours = f"packattn-{backend_of_auto(heads, dtype, device)}"
     ways = {
         "padded": [padded_step(b, vocabulary, device) for b in batches(lengths)],
         "length-sorted": [padded_step(b, vocabulary, device) for b in batches(sorted(lengths))],
@@ -106,7 +124,7 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tasks = {name: partial(_train, model, optimizer, steps) for name, steps in ways.items()}
-    timings = timer.measure(tasks, device, seconds=seconds, cold=False)
+    timings = timer.measure(tasks, device, seconds=seconds, cold=False, eager=True)
     rates = {name: sum(lengths) / timing.median for name, timing in timings.items()}
     return {
         "workload": workload,
@@ -135,6 +153,9 @@ def main() -> None:
     for workload in arguments.workloads:
         result["cases"].append(case := measure(workload, device, arguments.seconds))
         print(f"\n{workload}: {case['padding']:.0%} padding when padded")
+        print(
+            "  Packed, torch runs {torch}, and `auto` takes {packattn}".format(**case["attention"])
+        )
         for name, rate in case["tokens_per_second"].items():
             print(f"  {name:26} {rate:10,.0f} tokens/s")
         print(f"  Packing gives {case['gain_from_packing']:.2f} x,", end=" ")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
+import math
+from collections.abc import Iterator
 
 import torch
 
@@ -20,25 +22,39 @@ class WrongAnswer(Exception):
 
 
 def expected_answer(case: Case, inputs: Inputs) -> Answer:
-    """The dense reference in float32, a few queries of one document at a time to bound memory."""
+    """The dense reference in float32, a block of queries at a time to bound memory."""
     q, k, v, d_out = (x.float() for x in inputs)
     answer = Answer(*map(torch.zeros_like, (q, q, k, v)))
-    scores = _SCORES_AT_ONCE.get(case.device.type, _FEW_SCORES)
-    for first, last in itertools.pairwise(case.offsets):
-        step = max(scores // (case.heads * (last - first)), 1)
-        for start in range(first, last, step):
-            queries = slice(start, min(start + step, last))
-            keys = slice(first, queries.stop if case.causal else last)
-            part = [x.detach().requires_grad_() for x in (q[queries], k[keys], v[keys])]
-            out = reference_attention(
-                part[0], part[1], part[2], [0, len(part[0])], cu_seqlens_k=[0, len(part[1])],
-                causal=case.causal,
-            )  # fmt: skip
-            d_q, d_k, d_v = torch.autograd.grad(out, part, d_out[queries])
-            answer.out[queries], answer.d_q[queries] = out.detach(), d_q
-            answer.d_k[keys] += d_k
-            answer.d_v[keys] += d_v
+    for q_offsets, kv_offsets in _blocks(case):
+        queries, keys = (slice(offsets[0], offsets[-1]) for offsets in (q_offsets, kv_offsets))
+        part = [x.detach().requires_grad_() for x in (q[queries], k[keys], v[keys])]
+        out = reference_attention(
+            part[0], part[1], part[2], [offset - queries.start for offset in q_offsets],
+            cu_seqlens_k=[offset - keys.start for offset in kv_offsets], causal=case.causal,
+        )  # fmt: skip
+        d_q, d_k, d_v = torch.autograd.grad(out, part, d_out[queries])
+        answer.out[queries], answer.d_q[queries] = out.detach(), d_q
+        answer.d_k[keys] += d_k
+        answer.d_v[keys] += d_v
     return answer
+
+
+def _blocks(case: Case) -> Iterator[tuple[list[int], list[int]]]:
+    """The offsets of queries and of their keys: several short documents, or part of a long one."""
+    scores = _SCORES_AT_ONCE.get(case.device.type, _FEW_SCORES) // case.heads
+    offsets, at = case.offsets, 0
+    while at < len(case.lengths):
+        stop = bisect.bisect_right(offsets, offsets[at] + math.isqrt(scores) // 2)
+        if stop > at + 1:
+            yield offsets[at:stop], offsets[at:stop]
+            at = stop - 1
+            continue
+        first, last = offsets[at : at + 2]
+        step = max(scores // (last - first), 1)
+        for start in range(first, last, step):
+            end = min(start + step, last)
+            yield [start, end], [first, end if case.causal else last]
+        at += 1
 
 
 def check(answer: Answer, expected: Answer, dtype: torch.dtype) -> float:

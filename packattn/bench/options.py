@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from argparse import ArgumentTypeError
+from typing import NamedTuple
 
 import torch
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    tokens: int
+
+
+def shape(text: str) -> Shape:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)x(\d+)@(\d+)", text)):
+        raise ArgumentTypeError(f"expected a shape such as 32/8x128@16384, got {text!r}")
+    return Shape(*map(count, match.groups()))
 
 
 def count(text: str) -> int:
@@ -20,6 +36,16 @@ def seconds(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ArgumentTypeError(f"expected a number of seconds, 0 or more, got {text!r}")
     return float(text)
+
+
+def time_limit(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
+    return float(text)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_device(name: str | None) -> torch.device:

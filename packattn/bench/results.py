@@ -47,7 +47,18 @@ def require_writable(path: Path) -> None:
 
 
 def write(path: Path, result: dict[str, Any]) -> None:
-    path.write_text(json.dumps(_rounded(result), indent=1, allow_nan=False) + "\n")
+    replace(path, json.dumps(_rounded(result), indent=1, allow_nan=False) + "\n")
+
+
+def replace(path: Path, text: str) -> None:
+    """In one step where that can be done, so that a reader or a kill never meets half a file."""
+    is_special = path.is_symlink() or (path.exists() and not path.is_file())
+    if is_special or not os.access(path.parent, os.W_OK):
+        path.write_text(text)
+        return
+    unfinished = path.with_name(f".{path.name}.part")
+    unfinished.write_text(text)
+    unfinished.replace(path)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -91,7 +102,7 @@ def _hardware(device: torch.device) -> dict[str, Any]:
     }
     if device.type == "cuda" and (found := gpu.driver.describe(device)):
         memory = torch.cuda.get_device_properties(device).total_memory
-        driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        driver = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
         hardware["gpu"] = {**found._asdict(), "memory": memory, "driver": driver.split("\n")[0]}
     return hardware
 
@@ -101,7 +112,7 @@ def _processor() -> str:
     for line in listing.read_text().splitlines() if listing.exists() else ():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
-    return _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    return output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
 
 
 def _versions() -> dict[str, str]:
@@ -128,15 +139,15 @@ def _distribution(package: str) -> metadata.Distribution | None:
 def _commit() -> str | None:
     """Of the checkout that the package runs from, or of the git URL that pip installed."""
     git = "git", "-C", str(Path(packattn.__file__).parent)
-    if _output(*git, "ls-files", "__init__.py"):  # and not merely inside someone's repository
-        return _output(*git, "describe", "--always", "--dirty", "--exclude=*") or None
+    if output_of(*git, "ls-files", "__init__.py"):  # and not merely inside someone's repository
+        return output_of(*git, "describe", "--always", "--dirty", "--exclude=*") or None
     installed = _distribution("packattn")
     origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     commit: str | None = origin.get("vcs_info", {}).get("commit_id")
     return commit
 
 
-def _output(*command: str) -> str:
+def output_of(*command: str) -> str:
     """What a command prints, or nothing if it is missing or fails."""
     try:
         run = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)

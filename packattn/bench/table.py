@@ -11,8 +11,9 @@ from packattn.bench.contenders import is_ours
 from packattn.bench.timer import Timing
 
 LEGEND = """\
-Times are medians in ms, with half the interquartile range. The rates are for forward plus backward,
-and count visible pairs only. `relative` is the time over that of packattn's fastest backend."""
+Times are medians in ms, with half the interquartile range. `eager` is forward plus backward in a
+loop, with the host's time. The rates are for forward plus backward, and count visible pairs only.
+`relative` is the time over that of packattn's fastest backend."""
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -66,6 +67,8 @@ def _cells(row: dict[str, Any], best: float | None) -> dict[str, str]:
         "backward": milliseconds(backward),
         "set-up": figure(max(set_up.median, set_up.host or 0) * 1e3),
     }
+    if "eager" in row:
+        cells["eager"] = milliseconds(Timing(**row["eager"]))
     if forward.host is not None and backward.host is not None:
         cells["host"] = f"{figure(forward.host * 1e3)} + {figure(backward.host * 1e3)}"
     if row["peak_bytes"] is not None:

@@ -1,13 +1,15 @@
 """The one timer, for every contender and for `packattn tune`.
 
 Tasks take turns, in a new order each round, so that drifting clocks and busy neighbours hit them
-alike. Each sample starts with a cold cache. On a GPU it is taken with device events, behind a
-stalled stream, so the host has queued all of the task's launches before the first one starts. A
-task that waits for the device gets no such help, and its gaps count.
+alike. Each has a budget of its own, and sits out once that is spent. Each sample starts with a cold
+cache. On a GPU it is taken with device events, behind a stalled stream, so the host has queued all
+of the task's launches before the first one starts. A task that waits for the device gets no such
+help, and its gaps count.
 """
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import time
@@ -23,7 +25,9 @@ _WARM_UPS = 2  # the first call compiles, and the second fills the allocator's p
 _MOST_ROUNDS = 200
 _CPU_EVICTION_BYTES = 64 << 20
 _FASTEST_GPU_HERTZ = 3e9  # a slower clock only lengthens the stall
-_LONGEST_STALL = 0.02
+_LONGEST_STALL = 0.1
+_BURST_SECONDS = 0.01  # long enough for the one sync at its end not to count
+_MOST_CALLS = 100
 
 
 class Staged(NamedTuple):
@@ -56,6 +60,15 @@ class Timing(NamedTuple):
         return (self.high - self.low) / 2 / self.median if self.median else 0.0
 
 
+class Samples(NamedTuple):
+    seconds: list[float]
+    host: list[float]  # empty unless the seconds are from device events
+
+    def timing(self) -> Timing:
+        host = statistics.median(self.host) if self.host else None
+        return Timing.of(self.seconds)._replace(host=host)
+
+
 def measure(
     tasks: Mapping[Key, Task],
     device: torch.device,
@@ -64,40 +77,75 @@ def measure(
     min_rounds: int = 5,
     cold: bool = True,
     clock: Clock = time.perf_counter,
+    eager: bool = False,
 ) -> dict[Key, Timing]:
     """Time `tasks`, which do their work on `device`.
 
     Args:
-        seconds: Rounds go on for about this long in all, and for at least `min_rounds`.
+        seconds: In all. Each task gets an equal share, and at least `min_rounds` samples.
         cold: Whether to empty the cache before each sample.
         clock: The host's clock. `time.process_time` leaves out other processes' share of a CPU.
+        eager: Whether a GPU too is timed by that clock, so that the host's time counts.
     """
     if min_rounds < 2:
         raise ValueError(f"min_rounds must be at least 2, to give a spread; got {min_rounds}")
-    staged = {key: _as_staged(task) for key, task in tasks.items()}
-    for task in [*staged.values()] * _WARM_UPS:
+    for task in [*map(_as_staged, tasks.values())] * _WARM_UPS:
         task.run(task.prepare())
+    found = sample(tasks, device, seconds, min_rounds, cold=cold, clock=clock, eager=eager)
+    return {key: samples.timing() for key, samples in found.items()}
+
+
+def sample(
+    tasks: Mapping[Key, Task],
+    device: torch.device,
+    seconds: float,
+    min_rounds: int,
+    *,
+    cold: bool = True,
+    clock: Clock = time.perf_counter,
+    eager: bool = False,
+) -> dict[Key, Samples]:
+    """The samples behind `measure`, of tasks that are warm already."""
+    staged = {key: _as_staged(task) for key, task in tasks.items()}
     evict = _evictor(device) if cold else lambda: None
 
-    def take_turns(sample: Callable[[Key], float], budget: float) -> dict[Key, Timing]:
+    def take_turns(take: Callable[[Key], float], budget: float) -> dict[Key, list[float]]:
         samples: dict[Key, list[float]] = {key: [] for key in staged}
-        order, shuffle, deadline = list(staged), random.Random(0).shuffle, clock() + budget
+        spent = dict.fromkeys(staged, 0.0)
+        order, shuffle = list(staged), random.Random(0).shuffle
         for finished in range(max(min_rounds, _MOST_ROUNDS)):
-            if finished >= min_rounds and clock() >= deadline:
-                break
+            if finished >= min_rounds:
+                order = [key for key in order if spent[key] < budget / len(staged)]
             shuffle(order)
             for key in order:
-                samples[key].append(sample(key))
-        return {key: Timing.of(values) for key, values in samples.items()}
+                start = clock()
+                samples[key].append(take(key))
+                spent[key] += clock() - start
+        return samples
 
-    if device.type != "cuda":
-        return take_turns(lambda key: _wall_time(staged[key], device, evict, clock), seconds)
+    if eager or device.type != "cuda":
+        wall = take_turns(lambda key: _wall_time(staged[key], device, evict, clock), seconds)
+        return {key: Samples(wall[key], []) for key in staged}
     with torch.cuda.device(device):
         host = take_turns(lambda key: _host_time(staged[key], clock), seconds / 4)
-        timings = take_turns(
-            lambda key: _device_time(staged[key], evict, host[key].high), seconds * 3 / 4
-        )
-    return {key: timing._replace(host=host[key].median) for key, timing in timings.items()}
+        high = {key: Timing.of(values).high for key, values in host.items()}
+        found = take_turns(lambda key: _device_time(staged[key], evict, high[key]), seconds * 3 / 4)
+    return {key: Samples(found[key], host[key]) for key in staged}
+
+
+def back_to_back(
+    step: Callable[[], object], device: torch.device, seconds: float, min_rounds: int
+) -> Samples:
+    """Wall time for each call of a warm `step`, in bursts that end with their only sync."""
+    once = _wall_time(_as_staged(step), device, lambda: None, time.perf_counter)
+    calls = min(math.ceil(_BURST_SECONDS / once), _MOST_CALLS)
+
+    def burst() -> None:
+        for _ in range(calls):
+            step()
+
+    bursts = sample({0: burst}, device, seconds, min_rounds, cold=False, eager=True)[0]
+    return Samples([elapsed / calls for elapsed in bursts.seconds], [])
 
 
 def synchronize(device: torch.device) -> None:

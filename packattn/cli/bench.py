@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 
 from packattn.bench import options, plot, results, runner, table, workloads
 from packattn.bench.case import Case
-from packattn.bench.ceilings import measure_ceilings
-from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, is_ours
+from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours
+from packattn.bench.lanes import Settings
 
 _QUICK_WORKLOADS = ("sst2", "gsm8k", "wikipedia")
 _GROUP = 4
+_TIME_LIMIT, _COMPILE_LIMIT = 120, 900
 _SINGLE_KEY_HEAD_TOKENS = 4096
 
 
@@ -33,12 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=options.count, metavar="N", help="default: 32 on a GPU, else 8")
     add("--kv-heads", **many, help="default: as many as the heads, and a quarter of that")
     add("--head-sizes", **many, help="default: 64 128")
+    add("--shapes", nargs="+", type=options.shape, metavar="SHAPE",
+        help="in place of those four: heads/KV heads x head dim @ tokens, as in 32/8x128@16384")
     add("--dtype", choices=options.DTYPES, help="default: bfloat16 on a GPU, else float32")
     add("--non-causal", action="store_true", help="let a query see all of its document")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
     add("--device", help="cpu, cuda, cuda:N or mps (default: cuda if there is one, else cpu)")
-    add("--seconds", type=options.seconds, default=1.5, metavar="S",
-        help="time each case for about this long, and for at least five rounds (default: 1.5)")
+    add("--seconds", type=options.seconds, metavar="S",
+        help="for each case, in equal shares for its contenders (default: 4 on a GPU, else 1.5)")
+    add("--isolate", action="store_true",
+        help="give each contender a process of its own, as is always done on a GPU")
+    add("--time-limit", type=options.time_limit, metavar="S",
+        help=f"drop a contender whose turn takes longer (default: {_TIME_LIMIT})")
+    add("--compile-limit", type=options.time_limit, metavar="S",
+        help=f"drop one that takes longer to start or to compile (default: {_COMPILE_LIMIT})")
+    add("--build", action="store_true",
+        help="build the CUDA kernels if they are missing, while the other contenders compile")
     add("--seed", type=int, default=0, metavar="N", help="of the lengths that are drawn")
     add("--json", type=Path, metavar="FILE", help="write the results, hardware and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the results; needs matplotlib")
@@ -52,37 +63,41 @@ def run(arguments: argparse.Namespace) -> int:
     names = arguments.contenders or [
         name for name in CONTENDERS if not (arguments.quick and name in SLOW_TO_COMPILE)
     ]
+    settings = _settings(arguments, device, names)
     if arguments.json:
         results.require_writable(arguments.json)
     if arguments.plot:
         plot.require_drawable(arguments.plot)
 
     result = results.start("attention", "measured", device)
-    ceilings = measure_ceilings(device, cases[0].dtype)
+    print(results.describe(result), flush=True)
+    bench = runner.Run(cases, {name: CONTENDERS[name] for name in names}, settings)
+    result.update(seed=arguments.seed, ceilings=None, warm_up_seconds=bench.warm_up_seconds)
     records: list[dict[str, Any]] = []
-    result.update(seed=arguments.seed, ceilings=ceilings._asdict(), cases=records)
-    print(results.describe(result))
-    print(
-        f"Ceilings: {table.figure(ceilings.bytes_per_second / 1e9)} GB/s copying, "
-        f"{table.figure(ceilings.flops_per_second / 1e12)} TFLOP/s multiplying.\n{table.LEGEND}"
-    )
-    contenders = {name: CONTENDERS[name] for name in names}
-    for case in cases:
-        try:
-            records.append(runner.run_case(case, contenders, ceilings, arguments.seconds))
-        except runner.DeviceLost as error:
-            print(f"packattn bench: error: {error}", file=sys.stderr)
-            return 1
-        print(f"\n{table.case_table(records[-1])}", flush=True)
-        if arguments.json:  # after each case, so that a run that is cut short keeps what it has
-            results.write(arguments.json, result)
+    printed = 0
+    with contextlib.closing(bench.steps()) as steps:
+        for _ in steps:
+            if bench.ceilings and not result["ceilings"]:
+                result["ceilings"] = bench.ceilings._asdict()
+                print(
+                    f"Ceilings: {table.figure(bench.ceilings.bytes_per_second / 1e9)} GB/s "
+                    f"copying, {table.figure(bench.ceilings.flops_per_second / 1e12)} TFLOP/s "
+                    f"multiplying.\n{table.LEGEND}"
+                )
+            records = [bench.record(index) for index in range(len(cases))]
+            if arguments.json:  # each time, so that a run that is cut short keeps what it has
+                begun = [record for record in records if record["contenders"]]
+                results.write(arguments.json, result | {"cases": begun})
+            while printed < len(cases) and bench.is_finished(printed):
+                print(f"\n{table.case_table(records[printed])}", flush=True)
+                printed += 1
 
     for section in filter(None, (table.absences(records), table.summary(records))):
         print(f"\n{section}")
     if not any(map(table.timed, records)):
         return 1
     if arguments.plot:
-        plot.draw(result, arguments.plot)
+        plot.draw(result | {"cases": records}, arguments.plot)
     return any(
         is_ours(name) and row["status"] in ("wrong", "failed")
         for record in records
@@ -90,17 +105,42 @@ def run(arguments: argparse.Namespace) -> int:
     )
 
 
+def _settings(arguments: argparse.Namespace, device: torch.device, names: list[str]) -> Settings:
+    on_gpu = device.type == "cuda"
+    isolate = on_gpu or arguments.isolate
+    if not isolate and (arguments.time_limit or arguments.compile_limit):
+        raise ValueError(f"on {device}, --time-limit and --compile-limit need --isolate")
+    if arguments.build and not (on_gpu and "cuda" in map(backend_of, names)):
+        raise ValueError("--build needs a GPU, and packattn-cuda among the contenders")
+    return Settings(
+        (4.0 if on_gpu else 1.5) if arguments.seconds is None else arguments.seconds,
+        isolate,
+        arguments.time_limit or _TIME_LIMIT,
+        arguments.compile_limit or _COMPILE_LIMIT,
+        arguments.build,
+    )
+
+
 def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
     """Every combination of what was asked for, with defaults that suit the device for the rest."""
     on_gpu, quick = device.type == "cuda", arguments.quick
     dtype = options.DTYPES[arguments.dtype] if arguments.dtype else options.default_dtype(device)
+    causal = not arguments.non_causal
+    if arguments.shapes:
+        if arguments.tokens or arguments.heads or arguments.kv_heads or arguments.head_sizes:
+            raise ValueError("--shapes replaces --tokens, --heads, --kv-heads and --head-sizes")
+        return [
+            Case(name, tuple(lengths), heads, kv, size, dtype, device, causal)
+            for heads, kv, size, tokens in arguments.shapes
+            for name, lengths in _packs(arguments, tokens)
+        ]
     heads = arguments.heads or (32 if on_gpu else 8)
     sizes = arguments.head_sizes or ([128 if on_gpu else 64] if quick else [64, 128])
     kv_heads = arguments.kv_heads or ([heads] if heads % _GROUP else [heads, heads // _GROUP])
     totals = arguments.tokens or [16384 if on_gpu else 1024 if quick else 4096]
 
     def case(name: str, lengths: list[int], kv: int, size: int) -> Case:
-        return Case(name, tuple(lengths), heads, kv, size, dtype, device, not arguments.non_causal)
+        return Case(name, tuple(lengths), heads, kv, size, dtype, device, causal)
 
     packs = [pack for tokens in totals for pack in _packs(arguments, tokens)]
     combinations = itertools.product(sizes, kv_heads, packs)

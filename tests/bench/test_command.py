@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
-from packattn.bench import results, timer, workloads
+from packattn.bench import accuracy, results, timer, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS
+from packattn.bench.contenders.base import Unavailable
 from packattn.bench.contenders.sdpa import Loop
 from packattn.cli import main
 
@@ -26,6 +28,7 @@ def test_every_contender_is_timed_or_explained(tmp_path, capsys):
     assert list(rows) == list(CONTENDERS)
     timed = {name for name, row in rows.items() if row["status"] == "ok"}
     assert timed == {"packattn-torch", "sdpa-padded", "sdpa-mask", "sdpa-loop"}
+    assert all(rows[name]["eager"]["samples"] >= 2 for name in timed)
     printed = capsys.readouterr().out
     assert all(name in printed and rows[name]["reason"] for name in rows.keys() - timed)
     assert result["versions"]["torch"] == torch.__version__
@@ -108,3 +111,49 @@ def test_the_timer_interleaves_and_takes_the_median():
     timings = timer.measure(tasks, torch.device("cpu"), seconds=0, cold=False, clock=lambda: now[0])
     assert (timings["a"].low, timings["a"].median, timings["a"].high) == (2, 3, 4)
     assert all({*order[at : at + 2]} == {"a", "b"} for at in range(0, len(order), 2))
+
+
+def test_a_slow_task_leaves_a_fast_one_its_samples():
+    now = [0.0]
+
+    def task(cost):
+        return lambda: now.append(now.pop() + cost)
+
+    tasks, cpu = {"slow": task(100), "fast": task(1)}, torch.device("cpu")
+    timings = timer.measure(tasks, cpu, seconds=80, cold=False, clock=lambda: now[0])
+    assert (timings["slow"].samples, timings["fast"].samples) == (5, 40)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_reference_in_blocks_is_the_reference(monkeypatch, causal):
+    case = Case("mixed", (2, 1, 3, 40, 5, 9), 2, 1, 8, torch.float32, torch.device("cpu"), causal)
+    whole = accuracy.expected_answer(case, case.inputs())
+    monkeypatch.setattr(accuracy, "_FEW_SCORES", 2 * 16**2)
+    torch.testing.assert_close(accuracy.expected_answer(case, case.inputs()), whole)
+
+
+def test_cudnn_is_kept_from_the_lengths_that_overrun_its_buffer(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+
+    def make(version, longest):
+        monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+        CONTENDERS["cudnn"](Case("", (3, longest), 2, 2, 64, torch.float16, torch.device("cuda")))
+
+    make("2.11.0+cu130", 64)
+    make("2.14.0+cu130", 65)
+    with pytest.raises(Unavailable, match="overrun"):
+        make("2.11.0+cu130", 65)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shapes", "2/1x8@64"], "replaces"),
+        (["--time-limit", "5"], "need --isolate"),
+        (["--build"], "needs a GPU"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(capsys, arguments, message):
+    assert main([*SMALL, *arguments]) == 2
+    assert message in capsys.readouterr().err

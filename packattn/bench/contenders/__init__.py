@@ -29,7 +29,12 @@ CONTENDERS: dict[str, Callable[[Case], Contender]] = {
     "sdpa-loop": Loop,
 }
 SLOW_TO_COMPILE = ("flex-autotuned",)
+COMPILE_AT_RUN_TIME = ("packattn-triton", "flash-attn-4", "cudnn", "flex", "flex-autotuned")
 
 
 def is_ours(name: str) -> bool:
     return name.startswith("packattn-")
+
+
+def backend_of(name: str) -> str | None:
+    return name.split("-")[1] if is_ours(name) else None

@@ -46,10 +46,13 @@ def document_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tens
 @cache
 def _compiled(mode: str | None) -> tuple[Callable[..., Any], Callable[..., Any]]:
     from torch._dynamo import config
+    from torch._functorch import config as autograd_config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     # Each shape gets its own kernels. Past the limit, the slow eager code would be timed instead.
     config.recompile_limit = config.accumulated_recompile_limit
+    # Otherwise torch 2.11 expects a heads-first `d_out`, and the backward begins by copying it.
+    autograd_config.guess_tangent_strides_as_outputs = True
     return (
         torch.compile(create_block_mask, dynamic=False),
         torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode),

@@ -9,13 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from packattn.bench.case import Case
 from packattn.bench.contenders.base import Contender, HeadsFirst, document_of_each_token
 
 
-class Padded(Contender):
+class _Sdpa(Contender):
+    """Never on cuDNN, which torch prefers on sm_90, and which plans anew for each length.
+
+    On a GPU the process is the contender's own, so the switch stays off and costs no host time.
+    """
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        if case.device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+class Padded(_Sdpa):
     """A row for each document, padded on the right to the longest.
 
-    A causal query never sees that padding, so no mask is passed and torch may pick any kernel.
+    A causal query never sees that padding, so no mask is passed and the flash kernel can run.
     """
 
     def set_up(self) -> Tensor | None:
@@ -50,7 +63,7 @@ class Padded(Contender):
         return torch.arange(max(self.case.lengths), device=lengths.device) < lengths[:, None]
 
 
-class DenseMask(HeadsFirst):
+class DenseMask(_Sdpa, HeadsFirst):
     """One row with a tokens-by-tokens mask, made additive once so that no layer converts it."""
 
     def set_up(self) -> Tensor:
@@ -75,7 +88,7 @@ class DenseMask(HeadsFirst):
         return self.case.tokens**2 * (self.case.dtype.itemsize + 1)
 
 
-class Loop(Contender):
+class Loop(_Sdpa):
     """A call for each document. It splits, since the backward of a slice fills a whole pack."""
 
     def set_up(self) -> list[int]:

@@ -16,6 +16,8 @@ from torch import Tensor
 from packattn.bench.case import Case
 from packattn.bench.contenders.base import Contender, Unavailable, require_gpu
 
+_CUDNN_FIXED = "2.14"  # torch's version compares as a version, not as text
+
 
 class Offsets(NamedTuple):
     cu_seqlens: Tensor
@@ -80,6 +82,11 @@ class Cudnn(_Varlen):
         super().__init__(case)
         if torch.version.hip or not torch.backends.cudnn.is_available():
             raise Unavailable("this torch has no cuDNN")
+        if torch.__version__ < _CUDNN_FIXED and max(case.lengths) > case.head_size:
+            raise Unavailable(
+                f"before torch {_CUDNN_FIXED}, its backward can overrun a buffer on a document "
+                "longer than the head dim (pytorch#186142)"
+            )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Offsets) -> Tensor:
         offsets, longest = shared

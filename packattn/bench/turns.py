@@ -1,0 +1,171 @@
+"""What one contender does with one case, in its own process: warm up, be checked, and be timed.
+
+Nothing stays on the device between calls, so only the contender whose turn it is needs memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from packattn.backends import gpu
+from packattn.backends.cuda import extension
+from packattn.bench import accuracy, memory, timer
+from packattn.bench.case import Answer, Case, Inputs
+from packattn.bench.ceilings import Ceilings
+from packattn.bench.contenders.base import Contender, Unavailable
+
+Make: TypeAlias = Callable[[Case], Contender]
+Record: TypeAlias = dict[str, Any]  # its `status` is ok, unavailable, wrong or failed
+
+_LONGEST_CALL = 30.0  # seconds, at the matmul ceiling
+_FEWEST_SAMPLES = 2  # in a turn
+_SMALL_PACK = (17, 111)
+
+
+class Turn(NamedTuple):
+    record: Record
+    samples: dict[str, timer.Samples]  # by phase; empty unless the status is ok
+    seconds: float = 0.0  # spent on the samples
+
+
+class _Entry:
+    """A contender with the inputs in its own arrangement."""
+
+    def __init__(self, contender: Contender, inputs: Inputs) -> None:
+        *qkv, self.d_out = map(contender.arrange, inputs)
+        self.q, self.k, self.v = (x.detach().requires_grad_() for x in qkv)
+        self.contender, self.shared = contender, contender.set_up()
+
+    def forward(self) -> Tensor:
+        return self.contender.attend(self.q, self.k, self.v, self.shared)
+
+    def backward(self, out: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(out, (self.q, self.k, self.v), self.d_out)
+
+    def step(self) -> None:
+        self.backward(self.forward())
+
+    def answer(self) -> Answer:
+        out = self.forward()
+        return Answer(*map(self.contender.restore, (out.detach(), *self.backward(out))))
+
+    def peak_bytes(self) -> int | None:
+        """Of the inputs, the set-up and a forward and backward."""
+
+        def step() -> None:
+            shared = self.contender.set_up()
+            self.backward(self.contender.attend(self.q, self.k, self.v, shared))
+
+        peak = memory.peak_bytes(step, self.q.device)
+        inputs = sum(x.nbytes for x in (self.q, self.k, self.v, self.d_out))
+        return None if peak is None else peak + inputs
+
+
+def enter(make: Make, cases: Sequence[Case], build: bool) -> list[Record | None]:
+    """A process's first call. For each case, the record of why the contender cannot run it."""
+    device = cases[0].device
+    if build and (target := gpu.driver.describe(device)):
+        extension.build(target.arch)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # some peers launch on the current device
+    records = [_attempt(make, case)[1] for case in cases]
+    if not all(records):  # load the reference's libraries now, while others load theirs
+        accuracy.expected_answer(case := small(cases[0]), case.inputs())
+    return records
+
+
+def small(case: Case) -> Case:
+    return dataclasses.replace(case, lengths=_SMALL_PACK)
+
+
+def warm_up(make: Make, case: Case) -> Record | None:
+    """Compile what the case needs. Returns a record if that fails."""
+
+    def run(case: Case) -> None:
+        try:
+            _Entry(make(case), case.inputs()).step()
+        except torch.OutOfMemoryError:
+            return  # others are warming up too, and at its turn it has the device to itself
+        timer.synchronize(case.device)
+
+    record = _attempt(run, case)[1]
+    _release(case.device)
+    return record
+
+
+def take_turn(make: Make, case: Case, ceilings: Ceilings, seconds: float, check: bool) -> Turn:
+    """About `seconds` of samples. With `check`, only after the answer has been found right."""
+
+    def run(case: Case) -> Turn:
+        contender, inputs = make(case), case.inputs()
+        _require_affordable(contender, ceilings)
+        entry = _Entry(contender, inputs)
+        record: Record = {"status": "ok"}
+        if check:
+            expected = accuracy.expected_answer(case, inputs)
+            record["error"] = accuracy.check(entry.answer(), expected, case.dtype)
+            del expected
+            record["peak_bytes"] = entry.peak_bytes()
+        else:
+            entry.step()
+        start = time.perf_counter()
+        tasks: dict[str, timer.Task] = {
+            "set_up": contender.set_up,
+            "forward": entry.forward,
+            "backward": timer.Staged(entry.forward, entry.backward),
+        }
+        samples = timer.sample(tasks, case.device, seconds * 3 / 4, _FEWEST_SAMPLES)
+        samples["eager"] = timer.back_to_back(entry.step, case.device, seconds / 4, _FEWEST_SAMPLES)
+        return Turn(record, samples, time.perf_counter() - start)
+
+    turn, record = _attempt(run, case)
+    _release(case.device)
+    return Turn(record, {}) if record else turn
+
+
+def brief(message: str) -> str:
+    return next(iter(message.strip().splitlines()), "")[:240]
+
+
+def _require_affordable(contender: Contender, ceilings: Ceilings) -> None:
+    """Running out of a host's memory kills the process, so that has to be foreseen."""
+    case = contender.case
+    total = memory.total_bytes(case.device)
+    if total is not None and contender.extra_bytes() > total // 4:
+        raise Unavailable(
+            f"its mask or padding would take {contender.extra_bytes() / 2**30:.0f} GiB"
+        )
+    waste = contender.pairs() / case.visible_pairs
+    flops = waste * (case.forward_work.flops + case.backward_work.flops)
+    if waste > 2 and flops / ceilings.flops_per_second > _LONGEST_CALL:
+        raise Unavailable(f"it computes {waste:.0f} times the scores, and would take minutes")
+
+
+def _attempt(function: Callable[[Case], object], case: Case) -> tuple[Any, Record | None]:
+    """What it returns, or a record of what went wrong. Raises only if the device is lost."""
+    try:
+        return function(case), None
+    except Unavailable as error:
+        return None, {"status": "unavailable", "reason": str(error)}
+    except accuracy.WrongAnswer as error:
+        return None, {"status": "wrong", "reason": str(error)}
+    except Exception as error:
+        try:
+            timer.synchronize(case.device)
+        except RuntimeError:
+            raise error from None
+        traceback.print_exc()
+        reason = f"{type(error).__name__}: {brief(str(error))}"
+        return None, {"status": "failed", "reason": reason}
+
+
+def _release(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

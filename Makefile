@@ -40,7 +40,8 @@ extension: $(VENV)/.demo
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
 gpu-report:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_report $(ARGS)
+	exec $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_report \
+		$(if $(OUT),--folder "$(OUT)") $(if $(DEADLINE),--deadline "$(DEADLINE)") $(ARGS)
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

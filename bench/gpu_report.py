@@ -1,176 +1,145 @@
 """Everything that needs a real GPU, in stages, into one file to commit under bench/results/.
 
-    make gpu-report
-    make gpu-report ARGS="--stages build contract-cuda"
+    make gpu-report OUT=folder DEADLINE=540
+    make gpu-report ARGS="--stages check contract-cuda"
+    python -m bench.gpu_report --table bench/results/REPORT.json
 
-Each stage is a process of its own with a time limit, so a hung kernel costs that stage alone. The
-file is written after each stage, and a later run at the same commit adds to it.
+The report is written after each result. A later run on the same code does what is left.
 """
 
+# ruff: noqa: E402
 from __future__ import annotations
 
-import argparse
-import contextlib
-import importlib.util
-import json
-import os
-import re
-import signal
-import subprocess
-import sys
-import tempfile
 import time
+
+START = time.monotonic()  # the deadline covers the imports, which a cold machine is slow with
+
+import argparse
+import re
+import shutil
+import signal
+import sys
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from packattn.bench import results
-from packattn.bench.workloads import FIXED_LENGTHS, LONG_SETS, SHORT_SETS
+import torch
 
-ROOT = Path(__file__).parents[1]
-LIMIT = 450.0  # seconds for a stage
-RESULT = "{result}"  # in a command: a JSON file to take into the report
-_TAIL = 2000  # characters kept of what a stage printed
-_NO_TEST_RAN = re.compile(r"^\d+ skipped", re.MULTILINE)  # pytest lists any passes first
+from bench.report import headline, plan, saved
+from bench.report.driver import Driver
+from packattn.bench import options, results
+
+_STOPPING_SECONDS = 3.0  # before the deadline, to end the stages and to save
 
 
-class Stage(NamedTuple):
-    command: list[str]
-    environment: dict[str, str] | None = None
-    needs_gpu: bool = False  # even to rehearse
-
-
-def plan(arch: str | None) -> dict[str, Stage]:
-    """With no `arch` this is the rehearsal: the same commands, on the CPU and smaller."""
-    python = sys.executable
-    packattn = [python, "-m", "packattn"]
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rfEs"]
-    if arch and importlib.util.find_spec("xdist"):
-        pytest += ["-n", "6"]  # most of the time goes to Triton's compiler
-
-    def contract(backend: str) -> Stage:
-        place = f"{backend}-{'gpu' if arch else 'cpu'}"
-        threads = {"OMP_NUM_THREADS": "2"}  # or each worker's float64 reference takes every core
-        return Stage([*pytest, "tests/contract", "-k", place], threads, backend != "torch")
-
-    def sanitizer(tool: str, backend: str) -> Stage:
-        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-        command += ["--kernel-name=regex=attention_|packattn", *packattn, "check"]
-        return Stage(
-            [*command, f"--backend={backend}"], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, True
-        )
-
-    def bench(*workloads: str) -> Stage:
-        size = ["--head-sizes", "128"] if arch else ["--quick", "--seconds", "0.1"]
-        return Stage([*packattn, "bench", *size, "--json", RESULT, "--workloads", *workloads])
-
-    archs = {"PACKATTN_CUDA_ARCHS": arch[3:]} if arch and arch.startswith("sm_") else {}
-    fixed = FIXED_LENGTHS[::3] if arch else FIXED_LENGTHS[:1]
-    return {
-        "build": Stage(
-            [python, "setup.py", "build_ext", "--inplace"], {"PACKATTN_BUILD_CUDA": "1", **archs}
-        ),
-        "check": Stage([*packattn, "check"]),
-        **{f"contract-{backend}": contract(backend) for backend in ("cuda", "triton", "torch")},
-        "graphs-and-syncs": Stage([*pytest, "tests/gpu"], needs_gpu=True),
-        "memcheck-cuda": sanitizer("memcheck", "cuda"),
-        "racecheck-cuda": sanitizer("racecheck", "cuda"),
-        "memcheck-triton": sanitizer("memcheck", "triton"),
-        "bench-short": bench(*SHORT_SETS),
-        "bench-long": bench("wikipedia", *LONG_SETS, "skewed"),
-        "bench-fixed": bench(*(f"fixed-{length}" for length in fixed)),
-        "training-step": Stage([python, "-m", "bench.training_step", "--json", RESULT]),
-        "host-time": Stage([python, "-m", "bench.host_time", "--json", RESULT]),
-    }
-
-
-def run_stage(stage: Stage, limit: float) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as directory:
-        log, result = Path(directory, "log"), Path(directory, "result.json")
-        command = [str(result) if word == RESULT else word for word in stage.command]
-        start = time.monotonic()
-        status = _run(command, os.environ | (stage.environment or {}), log, limit)
-        printed = log.read_text(errors="replace")
-        if status == "ok" and _NO_TEST_RAN.search(printed):
-            status = "skipped"
-        record = {"status": status, "seconds": time.monotonic() - start}
-        with contextlib.suppress(OSError, json.JSONDecodeError):  # it was cut short, or has none
-            record["result"] = json.loads(result.read_text())
-    if status != "ok" or "result" not in record:
-        for path, name in (ROOT, "."), (sys.prefix, "<python>"), (directory, "<temporary>"):
-            printed = printed.replace(str(path), name)
-        record["output"] = printed[-_TAIL:]
-    return record
-
-
-def _run(command: list[str], environment: dict[str, str], log: Path, limit: float) -> str:
-    with log.open("w") as file:
-        try:
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
-            )
-        except FileNotFoundError:
-            file.write(f"{command[0]} is not on the PATH")
-            return "failed"
-        try:
-            return "failed" if process.wait(limit) else "ok"
-        except subprocess.TimeoutExpired:
-            return "timed out"
-        finally:  # its workers too, or they would keep the GPU
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-
-
-def open_report(path: Path, fresh: dict[str, Any]) -> dict[str, Any]:
-    """Stages from other code or another machine are not mixed in."""
-    if not path.exists():
-        return fresh | {"stages": {}}
-    earlier = results.read(path)
-    same = all(earlier.get(key) == fresh[key] for key in ("kind", "hardware", "versions"))
-    commits = {(report["commit"] or "").removesuffix("-dirty") for report in (earlier, fresh)}
-    return fresh | {"stages": earlier["stages"] if same and len(commits) == 1 else {}}
-
-
-def main(argv: list[str] | None = None) -> int:
-    import torch
-
+def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--stages", nargs="+", choices=plan(None), metavar="NAME", help="%(choices)s"
-    )
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: named for the GPU")
-    parser.add_argument("--limit", type=float, default=LIMIT, help="seconds for each stage")
+    add = parser.add_argument
+    # fmt: off
+    add("--stages", nargs="+", type=_stages, metavar="NAME",
+        help=f"run these, finished or not. `check` is every check-*. {', '.join(plan.plan(None))}")
+    add("--folder", type=Path, help="for the report, log and tuning (default: bench/results)")
+    add("--output", type=Path, metavar="FILE",
+        help="the report, within --folder if that is given (default: named for the GPU)")
+    add("--resume", type=Path, metavar="FILE", help="continue this report (default: the output)")
+    add("--deadline", type=options.time_limit, metavar="S", help="end within this many seconds")
+    add("--limit", type=options.time_limit, metavar="S", help="for each stage, in place of its own")
+    add("--tune-budget", type=options.time_limit, metavar="S",
+        help=f"for `packattn tune` (default: {plan.TUNE_BUDGET:g})")
+    add("--commit", help="to record, where the tree has no .git")
+    add("--table", type=Path, metavar="FILE", help="only print this report's headline, as Markdown")
+    # fmt: on
     arguments = parser.parse_args(argv)
+    if arguments.table and sum(value is not None for value in vars(arguments).values()) > 1:
+        parser.error("--table runs nothing, so it takes no other option")
+    return arguments
 
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    fresh = results.start("gpu report" if on_gpu else "rehearsal", "measured", device)
-    gpu = fresh["hardware"].get("gpu", {})
-    name = re.sub(r"\W+", "-", gpu.get("name", "")).lower()
-    default = ROOT / "bench" / "results" / f"{name}.json" if on_gpu else Path("rehearsal.json")
-    path = arguments.output or default
+
+def _stages(word: str) -> list[str]:
+    names = [name for name in plan.plan(None) if f"{name}-".startswith(f"{word}-")]
+    if not names:
+        raise argparse.ArgumentTypeError(f"{word!r} is none of {', '.join(plan.plan(None))}")
+    return names
+
+
+def _destination(arguments: argparse.Namespace, report: saved.Report) -> Path:
+    model = report["hardware"].get("gpu", {}).get("name")
+    name = re.sub(r"\W+", "-", model or "rehearsal").lower() + ".json"
+    if arguments.folder:
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+    default = saved.ROOT / "bench" / "results" if model and not arguments.output else Path()
+    path: Path = (arguments.folder or default) / (arguments.output or name)
+    if path.suffix == ".log":
+        raise ValueError(f"{path} is where the log goes; end the report's name in .json")
     results.require_writable(path)
-    report, stages = open_report(path, fresh), plan(gpu.get("arch"))
-    print(
-        results.describe(report) + ("" if on_gpu else "\nThere is no GPU, so this is a rehearsal.")
-    )
+    return path
 
-    failed = False
-    for name in arguments.stages or stages:
-        if stages[name].needs_gpu and not on_gpu:
-            record: dict[str, Any] = {"status": "needs a GPU", "seconds": 0}
-        else:
-            record = run_stage(stages[name], arguments.limit)
-        report["stages"][name] = record
-        results.write(path, report)
-        print(f"{name:18} {record['status']:12} {record['seconds']:4.0f} s", flush=True)
-        if record["status"] in ("failed", "timed out"):
-            failed = True
-            print(record["output"], flush=True)
-    print(f"Wrote {path}")
-    return int(failed)
+
+def _continue(report: saved.Report, path: Path, resume: Path | None) -> None:
+    """Take over the earlier report's stages and log, unless they are of other code."""
+    source, log = resume or path, path.with_suffix(".log")
+    earlier = results.read(source) if resume or path.exists() else None
+    if earlier and (reason := saved.why_not_continued(earlier, report)):
+        if resume:
+            raise ValueError(f"cannot continue {resume}: {reason}")
+        print(f"Starting {path} afresh: {reason}")
+        earlier = None
+    if earlier:
+        report.update(stages=earlier["stages"], commit=report["commit"] or earlier["commit"])
+    if not (earlier and source.with_suffix(".log").exists()):
+        log.write_text("")
+    elif source.resolve() != path.resolve():
+        shutil.copyfile(source.with_suffix(".log"), log)
+
+
+def run(arguments: argparse.Namespace, start: float) -> int:
+    """1 if a stage failed. The deadline is no failure, and a signal gives 128 plus its number."""
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    kind = "gpu report" if device.type == "cuda" else "rehearsal"
+    report = results.start(kind, "measured", device)
+    report.update(commit=arguments.commit or report["commit"], sources=saved.sources_digest())
+    report["stages"] = {}
+    path = _destination(arguments, report)
+    _continue(report, path, arguments.resume)
+    caught: list[int] = []
+
+    def why_stop() -> str | None:
+        if caught:
+            return signal.Signals(caught[0]).name
+        spent = time.monotonic() - start + _STOPPING_SECONDS
+        return "the deadline" if arguments.deadline and spent > arguments.deadline else None
+
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+    try:
+        with path.with_suffix(".log").open("a") as log:
+            budget = arguments.tune_budget or plan.TUNE_BUDGET
+            driver = Driver(report, path, log, arguments.limit, budget)
+            driver.say(results.describe(report))
+            if kind == "rehearsal":
+                driver.say("There is no GPU, so this is a rehearsal.")
+            names = driver.choose([name for found in arguments.stages or () for name in found])
+            if reason := driver.run(names, why_stop):
+                left = [n for n in driver.choose(None) if n in names and n != "build"]
+                driver.say(f"Stopped by {reason}. Left for a later run: {' '.join(left)}")
+            driver.say(f"Wrote {path}")
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    records = (report["stages"].get(name, {}) for name in names)
+    failed = any(record.get("status") in saved.FAULTS for record in records)
+    return 128 + caught[0] if caught else int(failed)
+
+
+def main(argv: list[str] | None = None, start: float | None = None) -> int:
+    arguments = parse(argv)
+    try:
+        if arguments.table:
+            print(headline.markdown(results.read(arguments.table)))
+            return 0
+        return run(arguments, start or time.monotonic())
+    except (ValueError, OSError) as error:
+        print(f"gpu_report: error: {error}", file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(start=START))

@@ -1,45 +1,214 @@
+"""The report's rehearsal: planted faults, a signal, the deadline, and a second machine."""
+
+import argparse
+import json
+import signal
 import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
 
 from bench import gpu_report
-from bench.gpu_report import RESULT, Stage
-from packattn.bench import results
+from bench.report import driver, plan, saved
+from bench.report.plan import RESULT, Stage
+from packattn.backends.gpu import Gpu
+from packattn.bench import lanes, options, results
+from packattn.bench.contenders import COMPILE_AT_RUN_TIME
+from packattn.cli import bench
+from tests.processes import Mark
+
+H100 = Gpu("NVIDIA H100", "sm_90", 132, 232448)
 
 
-def python(program, *arguments):
-    return Stage([sys.executable, "-uc", program, *arguments])
+def python(program, *arguments, **fields):
+    return Stage([sys.executable, "-c", program, *map(str, arguments)], **fields)
 
 
-def test_a_report_survives_hangs_and_failures_and_grows_over_runs(tmp_path, monkeypatch):
-    stages = {
-        "hangs": python("import time; print('launched'); time.sleep(600)"),
-        "fails": python("raise SystemExit('wrong answer')"),
-        "is missing": Stage(["no-such-program"]),
-        "works": python("import sys; open(sys.argv[1], 'w').write('[7]')", RESULT),
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the report on these stages, and returns its exit status and its stages' records."""
+    monkeypatch.setattr(driver, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(driver, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def run(stages, *arguments, folder=tmp_path):
+        monkeypatch.setattr(plan, "plan", lambda *_: stages)
+        status = gpu_report.main(["--folder", str(folder), "--output", "r.json", *arguments])
+        path = folder / "r.json"
+        return status, path.exists() and results.read(path)["stages"]
+
+    return run
+
+
+def statuses(records):
+    return {name: record["status"] for name, record in records.items()}
+
+
+def test_faults_and_sigterm_cost_no_other_contender_its_figures(tmp_path, monkeypatch):
+    mark, stages = Mark(monkeypatch), plan.plan(None)
+    planted = python("from tests.bench import planted; planted.run()").command
+    command = [*planted, *stages["headline"].command[3:], "--seconds", "0"]
+    stages["headline"] = Stage(command, 900, {"OMP_NUM_THREADS": "1"})
+    monkeypatch.setattr(plan, "plan", lambda *_: stages)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    status = gpu_report.main(["--folder", str(tmp_path), "--stages", "headline", "check"])
+    assert status == 128 + signal.SIGTERM, (tmp_path / "rehearsal.log").read_text()
+    assert mark.left_behind() == []
+
+    report = results.read(tmp_path / "rehearsal.json")
+    assert statuses(report["stages"]) == {"headline": "cut short"}
+    first, *later = (case["contenders"] for case in report["stages"]["headline"]["result"]["cases"])
+    assert list(statuses(first).values()) == ["ok"] * 4
+    causes = {
+        "packattn-cuda": "did not finish",
+        "packattn-cuda-nondet": "illegal memory access",
+        "flash-attn-3": "signal 11",
     }
-    monkeypatch.setattr(gpu_report, "plan", lambda arch: stages)
-    monkeypatch.setattr(results, "_commit", lambda: "abc")
-    path = tmp_path / "report.json"
-    assert gpu_report.main(["--output", str(path), "--limit", "2", "--stages", "hangs"]) == 1
-    assert gpu_report.main(["--output", str(path), "--stages", "fails", "is missing"]) == 1
-    assert gpu_report.main(["--output", str(path), "--stages", "works"]) == 0
-    found = results.read(path)["stages"]
-    assert [stage["status"] for stage in found.values()] == ["timed out", "failed", "failed", "ok"]
-    assert "wrong answer" in found["fails"]["output"]
-    assert found["works"]["result"] == [7]
-
-    monkeypatch.setattr(results, "_commit", lambda: "def")
-    gpu_report.main(["--output", str(path), "--stages", "works"])
-    assert list(results.read(path)["stages"]) == ["works"]
+    for rows in later:
+        assert rows["sdpa-loop"]["status"] == "ok"
+        assert all(cause in rows[name]["reason"] for name, cause in causes.items())
+    assert saved.dropped_contenders(report) == set(causes)
+    assert 'planted.py", line' in (tmp_path / "rehearsal.log").read_text()
 
 
-def test_a_stage_whose_tests_all_skip_has_not_passed(tmp_path):
-    path = tmp_path / "test_two.py"
-    path.write_text("import pytest\ndef test_runs(): pass\ndef test_skips(): pytest.skip()\n")
-    command = [sys.executable, "-m", "pytest", "-q", str(path), "-k"]
-    for chosen, status in ("skips", "skipped"), ("test", "ok"):
-        stage = Stage([*command, chosen], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
-        assert gpu_report.run_stage(stage, 120)["status"] == status
+def test_the_deadline_keeps_a_stages_results_and_a_later_run_does_the_rest(
+    run, tmp_path, monkeypatch
+):
+    mark, late, runs = Mark(monkeypatch), tmp_path / "late", tmp_path / "runs"
+    slow = (
+        "import os, sys; print('x' * 9000); open(sys.argv[1], 'w').write('[7]')\n"
+        "if not os.path.exists(sys.argv[2]): os.system(f'sleep 600 & touch {sys.argv[2]}; wait')"
+    )
+    stages = {
+        "first": python("import sys; open(sys.argv[1], 'a').write('ran')", runs),
+        "slow": python(slow, RESULT, late),
+        "last": python(""),
+    }
+    monkeypatch.setattr(gpu_report, "time", SimpleNamespace(monotonic=lambda: 99 * late.exists()))
+    status, records = run(stages, "--deadline", "60")
+    assert (status, statuses(records)) == (0, {"first": "ok", "slow": "cut short"})
+    assert records["slow"]["result"] == [7]
+    assert mark.left_behind() == []
+
+    status, records = run(stages, "--resume", str(tmp_path / "r.json"), folder=tmp_path / "next")
+    assert (status, set(statuses(records).values()), runs.read_text()) == (0, {"ok"}, "ran")
+    assert (tmp_path / "next" / "r.log").read_text().count(f"[slow] {'x' * 9000}\n") == 2
 
 
-def test_the_plan_for_a_gpu_has_the_stages_of_the_rehearsal():
-    assert gpu_report.plan("sm_90").keys() == gpu_report.plan(None).keys()
+def test_results_of_other_code_are_never_mixed_in(run, tmp_path, monkeypatch, capsys):
+    stages = {"one": python(""), "two": python("")}
+    (source := tmp_path / "csrc" / "kernel.cu").parent.mkdir()
+    monkeypatch.setattr(saved, "ROOT", tmp_path)
+    source.write_text("before")
+    run(stages, "--stages", "one", "--commit", "abc")
+    assert results.read(tmp_path / "r.json")["commit"] == "abc"
+    source.write_text("after")
+    assert run(stages, "--resume", str(tmp_path / "r.json"))[0] == 2
+    assert "it has sources" in capsys.readouterr().err
+    assert list(run(stages, "--stages", "two")[1]) == ["two"]
+
+
+def test_a_backend_that_fails_is_dropped_and_the_others_go_on(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(options, "cores", lambda: 8)
+    hang = "import time; time.sleep(600)"
+    stages = {
+        "check-cuda": python(hang, limit=0.1, group="checks", judges="cuda"),
+        "beside": python(hang, limit=600, group="checks", needs=["cuda"]),
+        "after": python("", group="checks", needs=["cuda"], after="check-cuda"),
+        "other": python("", group="checks", needs=["triton"]),
+        "later": python("", needs=["cuda"]),
+        "fails": python("import sys; sys.exit(f'{sys.argv[1]}/file: wrong')", tmp_path),
+        "missing": Stage(["no-such-program"]),
+    }
+    status, records = run(stages)
+    assert status == 1
+    assert [records[name]["status"] for name in stages] == [
+        "timed out", "dropped", "dropped", "ok", "dropped", "failed", "failed",
+    ]  # fmt: skip
+    assert records["fails"]["output"] == ".../file: wrong\n"
+
+
+def test_a_fresh_machine_gets_the_build_and_the_tuning_again(run, tmp_path, monkeypatch):
+    hardware = {"device": "cuda", "cpu": "", "threads": 1, "gpu": H100._asdict()}
+    monkeypatch.setattr(results, "_hardware", lambda device: hardware)
+    cache = "import os; os.chdir(os.environ['XDG_CACHE_HOME']); "
+    tuned = "packattn/tuned/nvidia-h100.json"
+    stages = {
+        "build": python(f"{cache}os.makedirs('packattn/tuned', exist_ok=True); os.mkdir('built')"),
+        "tune": python(f"{cache}open('{tuned}', 'w').write('[1]')", loads_extension=True),
+        "bench": python(f"{cache}os.stat('built'); os.stat('{tuned}')", loads_extension=True),
+    }
+    for machine, arguments in ("one", ["--stages", "tune"]), ("two", []):
+        (tmp_path / machine).mkdir()
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        status, records = run(stages, *arguments)
+    assert (status, list(records)) == (0, list(stages))
+    assert json.loads((tmp_path / "tuned" / "nvidia-h100.json").read_text()) == [1]
+
+
+def test_a_stage_whose_tests_all_skip_has_not_passed(run, tmp_path):
+    (tmp_path / "test_it.py").write_text("import pytest\ndef test_it(): pytest.skip()\n")
+    command = [sys.executable, "-m", "pytest", "-p", "bench.report.tally", f"--tally={RESULT}"]
+    stage = Stage([*command, str(tmp_path)], 600, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    record = run({"tests": stage})[1]["tests"]
+    assert (record["status"], record["result"]["skipped"]) == ("skipped", 1)
+
+
+def test_the_table_compares_with_the_fastest_peer_by_each_measure(tmp_path, capsys):
+    times = {"packattn-cuda": (10, 50), "flash-attn-3": (20, 200), "cudnn": (40, 75)}
+    rows = {
+        name: {"status": "ok", "seconds": device / 1e6, "eager": {"median": eager / 1e6}}
+        for name, (device, eager) in times.items()
+    }
+    case = bench_cases(plan.plan("sm_90")["headline"])[1][0].summary() | {"contenders": rows}
+    report = results.start("gpu report", "measured", torch.device("cpu"))
+    report["stages"] = {
+        "headline": {"status": "ok", "result": {"cases": [case]}},
+        "check-cuda": {"status": "failed", "judges": "cuda"},
+    }
+    saved.write(tmp_path / "r.json", report)
+    assert gpu_report.main(["--table", str(tmp_path / "r.json")]) == 0
+    printed = capsys.readouterr().out
+    assert "| `cudnn` | 40.0 / 75.0 |" in printed
+    assert "| Speed-up of `packattn-cuda`† | 2.00 / 1.50 |" in printed
+
+
+def bench_cases(stage):
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args([*stage.command[4:], "--dtype", "bfloat16"])
+    return arguments.contenders, bench.choose_cases(arguments, torch.device("cpu"))
+
+
+def test_the_plan_for_a_gpu_leaves_out_what_has_failed():
+    stages = plan.plan("sm_90", {"cuda", "flex"})
+    assert stages.keys() == plan.plan(None).keys()
+    for name in "bench-short", "bench-long", "bench-fixed":
+        contenders = set(bench_cases(stages[name])[0])
+        assert "packattn-triton" in contenders
+        assert not contenders & {"packattn-cuda", "packattn-cuda-nondet", "flex"}
+    assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *plan._OURS[:2]]
+
+
+def test_few_compiles_come_before_the_first_table(monkeypatch):
+    triton = pytest.importorskip("triton")
+    import emulator
+    import packattn
+
+    monkeypatch.setattr(options, "cores", lambda: 16)
+    monkeypatch.setattr(lanes.memory, "total_bytes", lambda device: 79 << 30)
+    contenders, cases = bench_cases(plan.plan("sm_90")["headline"])
+    for name in set(contenders).intersection(COMPILE_AT_RUN_TIME):
+        assert [len(lane) for lane in lanes.divide(name, cases, isolate=True)] == [3, 3]
+
+    compiles = set()
+    monkeypatch.setattr(
+        triton.JITFunction, "_do_compile", lambda kernel, key, *_: compiles.add((id(kernel), key))
+    )
+    with emulator.gpu("sm_90"):
+        for case in cases:
+            shapes = ((case.tokens, n, case.head_size) for n in (case.heads, *[case.kv_heads] * 2))
+            qkv = [torch.empty(shape, dtype=case.dtype, requires_grad=True) for shape in shapes]
+            out = packattn.attention(*qkv, case.offsets, backend="triton")
+            torch.autograd.grad(out, qkv, torch.empty_like(out))
+    assert 0 < len(compiles) <= 8  # two shapes, forward and backward, and two size classes

@@ -1,0 +1,135 @@
+"""The report's stages, the most telling first. Their sizes and limits suit an H100 and 16 cores."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from packattn.bench import options
+from packattn.bench.contenders import backend_of
+from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
+
+RESULT = "{result}"  # in a command: a JSON file to take into the report, each time that it changes
+HEADLINE_WORKLOADS = ("sst2", "gsm8k", "openchat")
+HEADLINE_SHAPES = ("32/8x128@16384", "14/2x64@4096")
+_OURS = ("packattn-cuda", "packattn-cuda-nondet", "packattn-triton")
+_PEERS = ("flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "cudnn", "flex")
+_CORES = 16
+TUNE_BUDGET = 120.0  # seconds
+
+
+class Stage(NamedTuple):
+    command: Sequence[str]
+    limit: float = 120.0  # seconds
+    environment: dict[str, str] | None = None
+    group: str | None = None  # neighbours in one group run side by side. A timing has none
+    needs: Collection[str] = ()  # kernels: if any of them has failed, this stage is dropped
+    judges: str | None = None  # the kernels that have failed if this stage does
+    after: str | None = None  # a stage of its group that has to end first
+    unfit: str | None = None  # why it cannot run on this machine
+    loads_extension: bool = False
+
+
+def plan(
+    arch: str | None, dropped: Collection[str] = (), tune_budget: float = TUNE_BUDGET
+) -> dict[str, Stage]:
+    """With no `arch` this is the rehearsal: the same commands, on the CPU and smaller.
+
+    The benchmarks leave out the contenders in `dropped`, and those of the backends in it.
+    """
+    python, cores = sys.executable, options.cores()
+    packattn = [python, "-m", "packattn"]
+    slowness = min(max(_CORES / cores, 1), 4)
+    no_gpu = None if arch else "it needs a GPU"
+    capability = int(arch[3:]) if arch and arch.startswith("sm_") else 0
+    no_cuda = no_gpu or (None if capability >= 80 else "it needs NVIDIA's sm_80 or later")
+    no_hopper = no_gpu or (None if capability == 90 else "it is for sm_90")
+    unfit = {"cuda": no_cuda, "triton": no_gpu, "torch": None}
+    sm80 = {"PACKATTN_CUDA_KERNELS": "sm80"}
+
+    def bench(workloads: Sequence[str], shapes: Sequence[str], names: Sequence[str]) -> list[str]:
+        if not arch:
+            shapes, names = ["4/2x16@128"], [*names[:1], "packattn-torch", "sdpa-loop"]
+        return [
+            *packattn, "bench", "--isolate", "--json", RESULT,
+            "--seconds", "2.4" if arch else "0.1",
+            "--time-limit", f"{30 * slowness:g}", "--compile-limit", f"{150 * slowness:g}",
+            "--workloads", *workloads, "--shapes", *shapes,
+            "--contenders", *(name for name in names if not {name, backend_of(name)} & {*dropped}),
+        ]  # fmt: skip
+
+    def on(backend: str, command: Sequence[str], limit: float, group: str) -> Stage:
+        return Stage(
+            command, limit, {"OMP_NUM_THREADS": "2"}, group, [backend],
+            after="check-cuda" if backend == "cuda" else None,  # a hung kernel would slow them all
+            unfit=unfit[backend], loads_extension=backend == "cuda",
+        )  # fmt: skip
+
+    def check(backend: str, limit: float) -> Stage:
+        stage = on(backend, [*packattn, "check", f"--backend={backend}"], limit, "correctness")
+        return stage._replace(judges=backend, after=None)
+
+    def pytest(backend: str, folder: str, chosen: str, processes: int) -> Stage:
+        command = [python, "-m", "pytest", "-q", "--tb=short", "-rEs", folder, "-k", chosen]
+        command += ["-p", "bench.report.tally", f"--tally={RESULT}", "-p", "no:cacheprovider"]
+        if processes > 1 and importlib.util.find_spec("xdist"):
+            command += ["-n", str(processes), "--dist=worksteal"]
+        return on(backend, command, 150, "correctness")
+
+    def contract(backend: str, processes: int) -> Stage:
+        return pytest(backend, "tests/contract", f"{backend}-{'gpu' if arch else 'cpu'}", processes)
+
+    def sanitizer(tool: str, backend: str) -> Stage:
+        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        command += ["--target-processes=all", "--kernel-name=regex=attention_|packattn"]
+        stage = on(backend, [*command, *check(backend, 0).command], 120, "sanitizers")
+        return stage._replace(environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+    def timing(command: Sequence[str], limit: float) -> Stage:
+        return Stage(command, limit, loads_extension=True)
+
+    fastest, grouped = (*_OURS, *_PEERS), HEADLINE_SHAPES[:1]
+    fixed = [f"fixed-{length}" for length in (FIXED_LENGTHS[::3] if arch else FIXED_LENGTHS[:1])]
+    headline = bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, fastest) + ["--build"] * (not no_cuda)
+    training = [python, "-m", "bench.training_step", "--workloads", "sst2", "gsm8k"]
+    tune = [*packattn, "tune", "--budget", f"{tune_budget:g}", "--head-sizes", "64", "128"]
+    tune += ["--time-limit", f"{60 * slowness:g}"]
+    stages = {
+        "headline": Stage(headline, 300),
+        "build": Stage(
+            [python, "-m", "packattn.backends.cuda.extension", str(arch)],
+            180, judges="cuda", unfit=no_cuda,
+        ),
+        "check-cuda": check("cuda", 90),
+        "check-triton": check("triton", 210),
+        "check-torch": check("torch", 120),
+        "contract-triton": contract("triton", cores // 2),  # most of its time goes to the compiler
+        "contract-cuda": contract("cuda", cores // 5),
+        "contract-torch": contract("torch", cores // 8),
+        "graphs-and-syncs-cuda": pytest("cuda", "tests/gpu", "cuda-gpu", 1),
+        "graphs-and-syncs-triton": pytest("triton", "tests/gpu", "not cuda-gpu", cores // 8),
+        # The driver compiles their PTX, which takes a while the first time.
+        "check-sm80": check("cuda", 150)._replace(
+            environment=sm80, needs=[], judges="sm80", unfit=no_hopper
+        ),
+        "bench-sm80": timing(
+            [*bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, ["torch-varlen"]), *_OURS[:2],
+             "--seconds", "0.6", "--time-limit", "90"], 120,
+        )._replace(environment=sm80, needs=["sm80"], unfit=no_hopper),
+        "tune": timing(tune, tune_budget + 80)._replace(unfit=no_gpu),
+        "bench-short": timing(
+            bench(SHORT_SETS, [*grouped, "32/32x128@16384"], [*fastest, "sdpa-padded"]), 150
+        ),
+        "bench-long": timing(bench(["wikipedia", "r1", "skewed"], grouped, fastest), 90),
+        "bench-fixed": timing(bench(fixed, grouped, fastest), 90),
+        "training-step": timing([*training, "--seconds", "2", "--json", RESULT], 90),
+        "host-time": timing(
+            [python, "-m", "bench.host_time", "--seconds", "1", "--json", RESULT], 60
+        ),
+        "memcheck-cuda": sanitizer("memcheck", "cuda"),
+        "racecheck-cuda": sanitizer("racecheck", "cuda"),
+        "memcheck-triton": sanitizer("memcheck", "triton"),
+    }  # fmt: skip
+    return {name: stage._replace(limit=stage.limit * slowness) for name, stage in stages.items()}

@@ -4,16 +4,21 @@ PYTHON ?= python3
 VENV ?= .venv
 # The versions to develop against. The oldest supported: TORCH="torch==2.11.0 triton==3.6.0".
 TORCH ?= torch==2.13.0
+# NVIDIA's nvcc from PyPI. A CPU build of torch does not pin it, as the CUDA builds do.
+NVCC ?= cuda-toolkit==13.0.*
 BIN := $(VENV)/bin
-OLD_TRITON := $(VENV)/triton-3.6
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 export PATH := $(abspath $(BIN)):$(PATH)
+ifeq ($(shell uname),Linux)
+OLD_TRITON := $(VENV)/triton-3.6
+PINS := $(TORCH) "$(NVCC)"
+else
+PINS := $(TORCH)
+endif
 
 .PHONY: demo test test-slow lint extension gpu-report
 
 demo: $(VENV)/.demo
-	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(MAKE) extension; fi
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
 
 # Triton's interpreter takes over a whole process, so the contract suite runs once more for it.
@@ -36,7 +41,9 @@ lint: $(VENV)/.dev
 	git ls-files -z '*.cu' '*.cuh' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 
 extension: $(VENV)/.demo
-	$(BIN)/python -m packattn.backends.cuda.extension
+	@missing="$$($(BIN)/python -m tools.prerequisites nvcc g++)"; \
+	if [ -n "$$missing" ]; then echo "The CUDA kernels are not built: $$missing."; \
+	else $(BIN)/python -m packattn.backends.cuda.extension; fi
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
 gpu-report:
@@ -45,13 +52,13 @@ gpu-report:
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $(TORCH) "setuptools>=77" ninja pybind11
-	$(BIN)/pip install -q -e ".[interpreter]"
+	$(BIN)/pip install -q $(TORCH) "setuptools>=77"
+	$(BIN)/pip install -q $(PINS) -e ".[cuda,interpreter]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo
-	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	$(BIN)/pip install -q $(PINS) -e ".[dev]"
 	touch $@
 
-$(OLD_TRITON): | $(VENV)/.demo
+$(VENV)/triton-3.6: | $(VENV)/.demo
 	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0

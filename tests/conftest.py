@@ -16,6 +16,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from packattn.backends import BACKENDS
+from tests.skips import (  # noqa: F401
+    pytest_pycollect_makemodule,
+    pytest_runtest_call,
+    pytest_runtest_setup,
+)
 from tests.targets import all_targets
 
 settings.register_profile(

@@ -8,6 +8,8 @@ import torch
 
 from packattn.backends import BACKENDS
 from packattn.checks.subject import Subject
+from tests.skips import needs
+from tools.prerequisites import TO_EMULATE
 
 # Triton reads this as it defines a kernel, so the interpreter needs a pytest run of its own.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -35,7 +37,10 @@ class Target(NamedTuple):
         """Yields the emulated GPU, if there is one. `seed` orders its warps."""
         with ExitStack() as stack:
             gpu = None
+            if self.level == "interpreted":
+                needs("triton")
             if self.level == "emulated":
+                needs(*TO_EMULATE[self.backend])
                 import emulator
 
                 gpu = stack.enter_context(emulator.gpu(self.arch, seed=seed))

@@ -11,6 +11,7 @@ import torch
 import packattn
 from packattn import backends
 from packattn.backends import gpu
+from tests.skips import needs
 
 
 def python(program, **environment):
@@ -25,6 +26,7 @@ def python(program, **environment):
     [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head sizes up to 256")],
 )
 def test_falling_back_on_a_gpu_warns_once(monkeypatch, arch, dim, reason):
+    needs("triton")
     monkeypatch.setattr(gpu.driver, "describe", lambda _: gpu.Gpu("test GPU", arch, 1, 0))
     monkeypatch.setattr(backends.triton, "_why_not_startable", lambda: None)
     monkeypatch.setattr(backends, "_warned", set())
@@ -62,5 +64,6 @@ def test_without_triton():
 
 
 def test_where_triton_cannot_start(tmp_path):
+    needs("triton")
     printed = python(ON_AN_A100, CC=str(tmp_path / "no-compiler"), TRITON_CACHE_DIR=str(tmp_path))
     assert "Triton cannot start; it needs a C compiler" in printed

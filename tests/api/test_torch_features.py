@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import packattn
 from packattn import Layout
 from packattn.arguments import build_call
+from tests.skips import needs
 
 OFFSETS = [0, 3, 3, 9]
 
@@ -65,6 +66,8 @@ def test_new_lengths_cause_no_new_compile(kind):
 
 
 def test_inductor_with_every_option():
+    needs("g++")
+
     def attend(q, k, v, sinks, offsets, function=packattn.attention):
         slopes = torch.linspace(0, 1, 4)
         options = {"window": (3, 0), "softcap": 4.0, "alibi_slopes": slopes, "sinks": sinks}

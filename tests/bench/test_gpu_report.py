@@ -191,7 +191,8 @@ def test_the_plan_for_a_gpu_leaves_out_what_has_failed():
 
 
 def test_few_compiles_come_before_the_first_table(monkeypatch):
-    triton = pytest.importorskip("triton")
+    import triton
+
     import emulator
     import packattn
 

@@ -12,6 +12,7 @@ from emulator import extension as emulated
 from packattn.backends.cuda import compiler, extension
 from packattn.backends.cuda.compiler import BuildError, Nvcc
 from tests.installs import ROOT, copy_repository, install, run
+from tests.skips import needs
 
 BUILD = sys.executable, "-m", extension.__name__
 STATE = """
@@ -75,6 +76,7 @@ def test_ranks_build_an_installed_wheel_once_and_find_it_without_nvcc(user, tmp_
 
 @pytest.mark.slow
 def test_an_installed_wheel_compiles_its_own_sources(user, tmp_path):
+    needs("g++", "nvcc")
     run(*BUILD, "sm_90", cwd=tmp_path, **user, PACKATTN_CUDA_ARCHS="")
     digest = compiler.kernels_digest(compiler.require_nvcc())
     assert run(sys.executable, "-c", STATE, cwd=tmp_path, **user).strip() == f"{digest} 90"
@@ -89,7 +91,7 @@ def test_an_install_without_the_kernels_says_how_to_add_them(user, tmp_path):
 
 @pytest.fixture
 def nothing_built(monkeypatch, tmp_path):
-    compiler.require_nvcc()
+    needs("g++", "nvcc")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(compiler, "PACKAGE", tmp_path)
     yield
@@ -125,6 +127,7 @@ def test_a_build_that_cannot_work_says_why(nothing_built, monkeypatch, arch, set
     ],
 )
 def test_an_install_that_cannot_build_says_why(tmp_path, settings, message):
+    needs("nvcc")
     done = subprocess.run(
         [sys.executable, "setup.py", "build_ext", f"--build-lib={tmp_path}"],
         cwd=ROOT,

@@ -5,11 +5,10 @@ import importlib.metadata
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 import emulator
 from emulator import build
 from packattn.backends.cuda.compiler import find_nvcc
+from tests.skips import needs
 
 
 @cache
@@ -18,9 +17,8 @@ def load(name, code="arch=compute_90a,code=[compute_90a,sm_90a]", with_cutlass=F
 
 
 def compiled(name, code, with_cutlass=False):
+    needs("g++", "nvcc")
     nvcc, source = find_nvcc(), Path(__file__).with_name(name)
-    if nvcc is None:
-        pytest.skip("nvcc is not installed")
     flags = ["-std=c++17", "-DNDEBUG", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-w"]
     versions = build.run([str(nvcc), "--version"])
     if with_cutlass:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.skips import needs
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,6 +19,8 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path):
+    if "import emulator" in page.read_text():
+        needs("triton", "g++")
     script = tmp_path / "page.py"
     script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n" + "\n".join(samples(page)))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

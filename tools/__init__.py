@@ -1,0 +1,1 @@
+"""What the build, the demo and the tests need from a checkout."""

@@ -16,15 +16,18 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 import packattn
-from examples import text
+from examples import emulated, text, tuned
 from examples.gpt import GPT
-from packattn.backends import BACKENDS
 
 LONGEST = 384  # bytes in a document
 IGNORED = -100
+HEAD_DIM = 64
+# Without cuDNN, which plans anew for each length and would make padding look slower than it is.
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Batch = list[Tensor]
 Loss = Callable[[GPT, Batch], Tensor]
 
@@ -32,7 +35,8 @@ Loss = Callable[[GPT, Batch], Tensor]
 def padded_loss(model: GPT, batch: Batch) -> Tensor:
     """One row for each document. A causal mask already hides the padding on the right."""
     ids = pad_sequence(batch, batch_first=True, padding_value=IGNORED)
-    logits = model(ids.clamp(min=0), torch.arange(ids.shape[1], device=ids.device))
+    with sdpa_kernel(SDPA_KERNELS):
+        logits = model(ids.clamp(min=0), torch.arange(ids.shape[1], device=ids.device))
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), ignore_index=IGNORED)
 
 
@@ -51,20 +55,21 @@ def train(model: GPT, batches: list[Batch], loss_of: Loss) -> tuple[Tensor, floa
     """Each step's loss, and the seconds that the steps took."""
     on_gpu = batches[0][0].is_cuda
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-
-    def backward(batch: Batch) -> Tensor:
+    start, losses = time.perf_counter(), []
+    for batch in batches:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
             loss = loss_of(model, batch)
         loss.backward()
-        return loss.detach()
-
-    backward(batches[0]).item()  # compiles the kernels, outside the timing
-    start, losses = time.perf_counter(), []
-    for batch in batches:
-        losses.append(backward(batch))
         optimizer.step()
+        losses.append(loss.detach())
     return torch.stack(losses).cpu(), time.perf_counter() - start
+
+
+def train_warm(model: GPT, batches: list[Batch], loss_of: Loss) -> tuple[Tensor, float]:
+    """A copy goes first. On a GPU each new shape costs a compile, a plan or an allocation."""
+    train(copy.deepcopy(model), batches if batches[0][0].is_cuda else batches[:1], loss_of)
+    return train(model, batches, loss_of)
 
 
 def compare_training(model: GPT, batches: list[Batch], backend: str) -> bool:
@@ -72,8 +77,8 @@ def compare_training(model: GPT, batches: list[Batch], backend: str) -> bool:
     slots = sum(len(batch) * max(map(len, batch)) for batch in batches)
     print(f"{len(batches)} steps of {len(batches[0])} documents: {tokens:,} tokens.")
     print(f"Padded to each batch's longest, {1 - tokens / slots:.0%} of the rows is padding.\n")
-    padded, padded_seconds = train(copy.deepcopy(model), batches, padded_loss)
-    packed, packed_seconds = train(model, batches, partial(packed_loss, backend=backend))
+    padded, padded_seconds = train_warm(copy.deepcopy(model), batches, padded_loss)
+    packed, packed_seconds = train_warm(model, batches, partial(packed_loss, backend=backend))
 
     print(f"{'step':>14} {'padded':>10} {'packed':>10}")
     for step in sorted({*range(0, len(batches), max(len(batches) // 5, 1)), len(batches) - 1}):
@@ -85,22 +90,6 @@ def compare_training(model: GPT, batches: list[Batch], backend: str) -> bool:
     print(f"\nThe losses differ by at most {gap:.1e}.")
     print(f"Packed training ran at {padded_seconds / packed_seconds:.1f} times the speed.")
     return gap <= (5e-2 if batches[0][0].is_cuda else 1e-3)  # bfloat16, or float32
-
-
-def compare_kernels(model: GPT, batch: Batch) -> bool:
-    print("\nOne small step again, through the Triton kernels in Triton's interpreter:")
-    if reason := BACKENDS["triton"].why_unusable(torch.device("cpu")):
-        print(f"  not run: {reason}")
-        return True
-    gradients = []
-    for backend in "torch", "triton":
-        loss = packed_loss(model, batch, backend)
-        print(f"  {backend:6} loss {loss.item():.6f}", flush=True)
-        parts = torch.autograd.grad(loss, list(model.parameters()))
-        gradients.append(torch.cat([part.flatten() for part in parts]))
-    gap = float((gradients[0] - gradients[1]).norm() / gradients[0].norm())
-    print(f"  The gradients differ by {gap:.1e} of their norm.")
-    return gap <= 1e-4
 
 
 def main() -> int:
@@ -118,15 +107,16 @@ def main() -> int:
         parser.error(f"{arguments.file} holds no document of two bytes or more")
 
     on_gpu = torch.cuda.is_available()
-    if not on_gpu:
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    backend = "triton" if on_gpu and not BACKENDS["triton"].why_unusable(device) else "torch"
+    width, layers, size = (512, 6, 128) if on_gpu else (128, 2, 16)
+    heads, backend = width // HEAD_DIM, "torch"
+    if on_gpu:
+        tuned.tune_once(device)
+        backend = tuned.chosen_backend(device, heads, HEAD_DIM)
     print(f"{len(documents):,} documents, on {device}, with the '{backend}' backend.")
 
     torch.manual_seed(0)
-    width, layers, size = (512, 6, 128) if on_gpu else (128, 2, 16)
-    model = GPT(256, width, heads=width // 64, layers=layers, positions=LONGEST).to(device)
+    model = GPT(256, width, heads, layers, positions=LONGEST).to(device)
     draw = random.Random(0).choices
     batches = [
         [torch.tensor(list(document), device=device) for document in draw(documents, k=size)]
@@ -134,8 +124,10 @@ def main() -> int:
     ]
     agree = compare_training(model, batches, backend)
     if not on_gpu:
-        cuts = zip(batches[0], (70, 9, 30), strict=False)
-        agree &= compare_kernels(model, [document[:length] for document, length in cuts])
+        print("\nOne batch again, through the compiled sm_90 kernels on an emulated H100.")
+        print("The first run compiles them and the emulator, which takes a few minutes.\n")
+        os.environ.pop("TRITON_INTERPRET", None)  # with it, Triton would compile nothing
+        agree &= emulated.compare_kernels(model, lambda gpt, on: packed_loss(gpt, batches[0], on))
     print("\nThey agree." if agree else "\nFAILED: they do not agree.")
     return 0 if agree else 1
 

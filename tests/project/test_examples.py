@@ -1,20 +1,94 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from examples import gpt, text
+from examples import demo, emulated, gpt, text, tuned
+from packattn.backends import cuda, gpu, tuning
+from packattn.backends.cuda import compiler, extension
+from tests.targets import Target
+from tools.prerequisites import TO_EMULATE, why_missing
+
+CPU = torch.device("cpu")
+# The archs of the other tests, so that nothing is compiled twice.
+ARCHS = os.environ.get("PACKATTN_CUDA_ARCHS") or ",".join(map(str, compiler.DEFAULT_ARCHS))
 
 
 def test_the_demo_on_a_users_file(tmp_path):
     path = tmp_path / "text"
     path.write_text("One short paragraph.\n\nAnother, which is\nlonger than the first.\n\nÉté.\n")
-    command = [sys.executable, "-m", "examples.demo", path, "--steps", "3"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "examples.demo", path, "--steps", "3"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PACKATTN_CUDA_ARCHS": ARCHS, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 documents" in done.stdout
-    assert "not run" not in done.stdout
+    rows = {line.split()[0]: line for line in done.stdout.splitlines() if line}
+    for backend, tools in TO_EMULATE.items():
+        reason, launches = why_missing(*tools), rows[backend].split()[-1]
+        assert reason in rows[backend] if reason else int(launches) >= 4
+
+
+FAULTS = {
+    "none": lambda backward: backward,
+    "dQ 5% too large": lambda backward: (
+        lambda *given: (found := backward(*given))._replace(q=found.q * 1.05)
+    ),
+    "dK is NaN": lambda backward: (
+        lambda *given: (found := backward(*given))._replace(k=found.k * torch.nan)
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_demos_comparison_finds_a_fault(monkeypatch, fault):
+    with Target("cuda", "emulated", "sm_90").running():
+        monkeypatch.setenv("PACKATTN_CUDA_ARCHS", ARCHS)
+    monkeypatch.setattr(emulated, "TO_EMULATE", {"cuda": ()})
+    monkeypatch.setattr(cuda, "backward", FAULTS[fault](cuda.backward))
+    torch.manual_seed(0)
+    model = gpt.GPT(256, 64, heads=1, layers=1, positions=32)
+    batch = [torch.tensor(list(words)) for words in (b"Two short texts", b"share one row.")]
+    agree = emulated.compare_kernels(model, lambda it, on: demo.packed_loss(it, batch, on))
+    assert agree == (fault == "none")
+
+
+@pytest.fixture
+def tunes(tmp_path, monkeypatch):
+    """On an emulated H100, the demo's commands. Each is recorded, and fails."""
+    with Target("cuda", "emulated", "sm_90").running():
+        commands = []
+
+        def run(command):
+            commands.append(command)
+            return subprocess.CompletedProcess(command, 1)
+
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setattr(tuning, "KEPT", tmp_path / "kept")
+        monkeypatch.setattr(tuned.subprocess, "run", run)
+        yield commands
+
+
+def test_the_demo_tunes_until_this_build_has_a_verdict(tunes, capsys):
+    path = tuning.user_file(gpu.driver.describe(CPU))
+    path.parent.mkdir(parents=True)
+    for kernels in "other", extension.load().SOURCE_DIGEST:
+        path.write_text(f'{{"kernels": "{kernels}"}}')
+        tuned.tune_once(CPU)
+    assert [command[2:4] for command in tunes] == [["packattn", "tune"]]
+    assert "`packattn tune` failed. Going on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_the_demo_takes_autos_choice(tunes, monkeypatch, backend):
+    monkeypatch.setattr(tuning, "prefers_cuda", lambda *_: backend == "cuda")
+    assert tuned.chosen_backend(CPU, heads=8, dim=64) == backend
 
 
 def test_the_plain_gpt(capsys):

@@ -1,0 +1,46 @@
+"""Gets a GPU ready for `backend="auto"`, and finds what `auto` then chooses."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from packattn import backends
+from packattn.arguments import build_call
+from packattn.backends import gpu, tuning
+from packattn.backends.cuda import extension
+
+
+def tune_once(device: torch.device) -> None:
+    """Build the CUDA kernels, and tune unless they have a verdict. A failure is only reported."""
+    target = gpu.driver.describe(device)
+    assert target is not None
+    try:
+        extension.build(target.arch)
+    except extension.BuildError as error:
+        print(f"Going on without the CUDA kernels: {error}.\n")
+        return
+    own = tuning.user_file(target)
+    if any(map(_judges_this_build, (own, tuning.KEPT / own.name))):
+        return
+    print(f"Running `packattn tune`, once for the {target.name}.\n", flush=True)
+    tune = subprocess.run([sys.executable, "-m", "packattn", "tune", "--device", str(device)])
+    print(
+        "\n`packattn tune` failed. Going on with what `auto` chooses.\n" if tune.returncode else ""
+    )
+
+
+def chosen_backend(device: torch.device, heads: int, dim: int) -> str:
+    """What `auto` takes for causal attention in bfloat16."""
+    x = torch.empty(1, heads, dim, dtype=torch.bfloat16, device=device)
+    chosen = backends.choose("auto", build_call(x, x, x, [0, 1]))
+    return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
+
+
+def _judges_this_build(path: Path) -> bool:
+    try:
+        return bool(json.loads(path.read_bytes())["kernels"] == extension.load().SOURCE_DIGEST)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from packattn.checks import accuracy, counting, isolation
+from packattn.backends import gpu
+from packattn.checks import accuracy, counting, full_gpu, isolation
 from packattn.checks.subject import Subject
 from packattn.layout import Layout
 
 __all__: list[str] = []
 
-# Empty and single tokens, one either side of a tile, both size classes, and a shared delta.
+# Empty and single tokens, one either side of a tile, both size classes, and several key tiles.
 LENGTHS = (1, 0, 17, 63, 65, 130, 290)
 PADDING = 5
+# The second is long enough for the backward that `deterministic=False` allows.
+MIXED_LENGTHS = (37, 790, 130)
 
 
-def _on_the_pack(check: Callable[[Subject, Layout, int], None]) -> Callable[[Subject], None]:
-    return lambda subject: check(subject, Layout.from_lengths(LENGTHS), sum(LENGTHS) + PADDING)
-
-
-# Each raises `Mismatch` if it finds a fault.
-CHECKS = {
-    "output and gradients": _on_the_pack(accuracy.check),
-    "counting probe": _on_the_pack(counting.check),
-    "isolation": _on_the_pack(isolation.check),
-}
+def checks_for(subject: Subject) -> dict[str, Callable[[], None]]:
+    """By title. Each raises `Mismatch` if it finds a fault."""
+    pack = subject, Layout.from_lengths(LENGTHS), sum(LENGTHS) + PADDING
+    checks: dict[str, Callable[[], None]] = {
+        "output and gradients": partial(accuracy.check, *pack),
+        "counting probe": partial(counting.check, *pack),
+        "isolation": partial(isolation.check, *pack),
+    }
+    if subject.backend != "torch" and gpu.driver.describe(subject.device):
+        checks |= {
+            "sliding window": partial(counting.check, *pack, causal=False, window=(70, 20)),
+            "a full GPU": partial(full_gpu.check, subject, LENGTHS, deterministic=True),
+            "deterministic=False": partial(
+                full_gpu.check, subject, MIXED_LENGTHS, deterministic=False
+            ),
+        }
+    return checks

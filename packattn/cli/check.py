@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from packattn.arguments import build_call
-from packattn.backends import BACKENDS
-from packattn.checks import CHECKS
+from packattn.backends import BACKENDS, cuda
+from packattn.checks import checks_for
 from packattn.checks.subject import Subject
 from packattn.cli import environment
 
@@ -42,15 +42,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_backend(name: str, device: torch.device) -> Iterator[tuple[str, bool]]:
+    if name == "cuda":
+        try:
+            cuda.probe_tma(device)
+        except RuntimeError as error:  # every later check would fail too, and less clearly
+            yield f"FAILED: {error}", True
+            return
     for dtype, dim, heads in _FORMS:
         subject = Subject(name, device, dtype, dim, heads)
         form = f"{str(dtype).removeprefix('torch.')}, head size {dim}"
         if reason := BACKENDS[name].why_refused(build_call(*subject.inputs(1)[:3], [0, 1])):
             yield f"{form:24} not covered: {reason}", False
             continue
-        for title, check in CHECKS.items():
+        for title, check in checks_for(subject).items():
             try:
-                check(subject)
+                check()
             except Exception as error:  # a crash is a finding too, and the other checks go on
                 yield f"{form:24} {title:21} FAILED: {type(error).__name__}: {error}", True
             else:

@@ -1,0 +1,50 @@
+"""A pack that fills the GPU several times over, at the price of a reference for a small one.
+
+On a small pack no block of a persistent kernel takes a second work tile, so nothing shows whether
+its pipeline and barriers survive from one to the next. Here a small pack is repeated, and each copy
+must give what the pack gives alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packattn.backends import gpu
+from packattn.checks import accuracy, isolation
+from packattn.checks.subject import Inputs, Results, Subject
+from packattn.layout import Layout
+
+WORK_TILES_PER_SM = 8
+_MOST_TOKENS_IN_A_TILE = 128
+
+
+def check(subject: Subject, lengths: Sequence[int], deterministic: bool) -> None:
+    """Bit for bit if `deterministic`, and otherwise to the accuracy that the pack needs alone."""
+    target = gpu.driver.describe(subject.device)
+    assert target is not None
+    tiles = subject.kv_heads * sum(-(-length // _MOST_TOKENS_IN_A_TILE) for length in lengths)
+    copies = -(-WORK_TILES_PER_SM * target.multiprocessors // tiles)
+
+    inputs, layout = subject.inputs(sum(lengths)), Layout.from_lengths(lengths)
+    repeated = Inputs(*(x.repeat(copies, 1, 1) for x in inputs[:4]))
+    results = subject.run(
+        repeated, Layout.from_lengths([*lengths] * copies), deterministic=deterministic
+    )
+    by_copy = {name: _by_copy(name, x, copies) for name, x in results.items()}
+    if deterministic:
+        alone = subject.run(inputs, layout)
+        accuracy.compare(alone, inputs, layout)
+        expected = {name: x.expand_as(by_copy[name]) for name, x in alone.items()}
+        isolation.require_same_bits(by_copy, expected, "in a pack that fills the GPU")
+    else:
+        for extreme in torch.amin, torch.amax:  # both keep a NaN
+            worst: Results = {name: extreme(x, 0) for name, x in by_copy.items()}
+            accuracy.compare(worst, inputs, layout)
+
+
+def _by_copy(name: str, x: Tensor, copies: int) -> Tensor:
+    token_axis = int(name == "lse")
+    return x.unflatten(token_axis, (copies, -1)).movedim(token_axis, 0)

@@ -12,16 +12,18 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import packattn
 from packattn.backends import gpu
@@ -72,6 +74,18 @@ class Kernel:
             if not any(other != loop and other[0] in loop and other[-1] in loop for other in loops)
         ]
 
+    @cached_property
+    def ptxas_log(self) -> str:
+        """Assembles the PTX again, because Triton does not keep what `ptxas` says."""
+        ptx = self.compiled.asm["ptx"]
+        (arch,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
+        ptxas = get_ptxas(self.compiled.metadata.target.arch).path
+        with tempfile.TemporaryDirectory() as directory:
+            Path(directory, "kernel.ptx").write_text(ptx)
+            command = [ptxas, "-v", f"--gpu-name={arch}", "kernel.ptx"]
+            run = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=True)
+        return run.stderr
+
     def _dump(self, flag: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.compiled.asm["cubin"])
@@ -80,18 +94,43 @@ class Kernel:
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def spills(instructions: list[str]) -> int:
-    return sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in instructions)
+def count(pattern: str, instructions: Iterable[str]) -> int:
+    return sum(bool(re.search(pattern, text)) for text in instructions)
+
+
+def spills(instructions: Iterable[str]) -> int:
+    return count(r"\b(LDL|STL)\b", instructions)
+
+
+def prefetch_distance(loop: list[str]) -> float:
+    """The fewest steps' worth of MMAs that are issued between a `cp.async` and the wait for it.
+
+    It is 0 for a loop that has no `cp.async`.
+    """
+    in_flight: list[int] = []  # for each commit group, the MMAs issued before it
+    issued, distances = 0, []
+    for text in loop * 8:  # more steps than any pipeline has stages
+        issued += "MMA" in text
+        if "LDGDEPBAR" in text:
+            in_flight.append(issued)
+        elif wait := re.search(r"DEPBAR\.LE SB0, 0x(\w+)", text):
+            while len(in_flight) > int(wait[1], 16):
+                distances.append(issued - in_flight.pop(0))
+    return min(distances, default=0) / count("MMA", loop)
 
 
 def compile_kernels(
     arch: str, dtype: torch.dtype, head_size: int, group: int = 1, **options: Any
 ) -> list[Kernel]:
-    """The kernels of one forward and one backward call, with two key heads."""
+    """The kernels of one forward and one backward call, with two key heads.
+
+    With `return_lse=True`, the LSE gets a gradient too.
+    """
     q = torch.zeros(8, 2 * group, head_size, dtype=dtype, requires_grad=True)
     k = torch.zeros(8, 2, head_size, dtype=dtype)
     with _compile_only(arch) as kernels:
-        packattn.attention(q, k, k, [0, 8], backend="triton", **options).backward(q)
+        results = packattn.attention(q, k, k, [0, 8], backend="triton", **options)
+        torch.autograd.backward(results, results)
     return kernels
 
 
@@ -134,8 +173,9 @@ def main() -> None:
             if arch.startswith("sm_"):
                 loops = kernel.inner_loops
                 line += f"  registers {kernel.registers:3}"
-                line += f"  spills {spills(list(kernel.machine_code.values())):3}"
+                line += f"  spills {spills(kernel.machine_code.values()):3}"
                 line += f"  in loops {[spills(loop) for loop in loops]} of {list(map(len, loops))}"
+                line += f"  prefetch {[round(prefetch_distance(loop), 2) for loop in loops]}"
             print(line, flush=True)
 
 

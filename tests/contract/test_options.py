@@ -95,6 +95,21 @@ def test_sides_of_different_lengths(subject, queries, keys):
     matches_reference(subject, subject.inputs(queries[-1], keys[-1]), queries, cu_seqlens_k=keys)
 
 
+@beyond_cuda
+@pytest.mark.parametrize(("queries", "keys"), [(3, 60), (5, 200), (60, 3), (200, 5)], ids=str)
+def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
+    subject, queries, keys
+):
+    """Their loops take one step all the same. In each size class, with NaN in all padding."""
+    inputs = subject.inputs(queries + 70, keys + 70)
+    layouts = [Layout.from_segment_ids([1] * length + [0] * 70) for length in (queries, keys)]
+    options = {"cu_seqlens_k": layouts[1], "window": (1, 0)}
+    clean = matches_reference(subject, inputs, layouts[0], **options)
+    for x, length in zip(inputs, (queries, keys, keys, queries), strict=False):
+        x[length:] = torch.nan
+    isolation.require_same_bits(subject.run(inputs, layouts[0], **options), clean, "beside NaN")
+
+
 @pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (40, 0)}], ids=str)
 def test_cross_attention_sees_exactly_its_keys(subject, options):

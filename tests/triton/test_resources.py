@@ -5,9 +5,8 @@ import re
 
 import pytest
 import torch
-import triton
 
-from bench.kernel_resources import SHARED_MEMORY, compile_kernels, spills
+from bench.kernel_resources import SHARED_MEMORY, compile_kernels, count, prefetch_distance, spills
 
 # The forms that the contract suite compiles anyway come from Triton's cache.
 TUNED = [(torch.bfloat16, 64, 2), (torch.float16, 128, 1), (torch.bfloat16, 128, 4)]
@@ -17,6 +16,10 @@ EVERY_OPTION = {
     "alibi_slopes": torch.ones(2),
     "sinks": torch.ones(2),
     "dropout_p": 0.1,
+    "return_lse": True,
+}
+OPTION_SETS = {"none": {}, "all": EVERY_OPTION} | {
+    name: {name: value} for name, value in EVERY_OPTION.items()
 }
 
 
@@ -53,13 +56,34 @@ def test_the_tuned_kernels(arch, dtype, head_size, group):
         moves = [text for text in code if re.search(r"\b(LDG|STG|LDGSTS)\.", text)]
         assert any(".128" in text for text in moves)
         assert not [text for text in moves if re.search(r"(LDG|STG)\S*\.([US]16|64)\b", text)]
+        for loop in kernel.inner_loops:
+            assert spills(loop) == 0, kernel.name
+            assert count(r"\bLDG\b", loop) == 0, f"{kernel.name} waits for a load in a loop"
+            assert prefetch_distance(loop) >= 1, kernel.name
 
-    spilling = [kernel.name for kernel in kernels if any(map(spills, kernel.inner_loops))]
-    # The one known miss, which docs/kernels.md explains.
-    if triton.__version__.startswith("3.6.") and (arch, head_size) == ("sm_80", 128) and group > 1:
-        assert spilling == ["backward"]
-        pytest.xfail("Triton 3.6 spills in this kernel's loop")
-    assert spilling == []
+
+@pytest.mark.parametrize(
+    ("head_size", "options"),
+    sweep([64, 128, 256], OPTION_SETS, quick=[(128, "none"), (128, "all")]),
+)
+def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_size, options):
+    kernels = compile_kernels("sm_90", torch.float16, head_size, **OPTION_SETS[options])
+    for kernel in kernels:
+        assert min(map(prefetch_distance, kernel.inner_loops)) >= 1, kernel.name
+    on_wgmma = [kernel for kernel in kernels if count("HGMMA", kernel.machine_code.values())]
+    assert on_wgmma
+    for kernel in on_wgmma:
+        code = kernel.machine_code.values()
+        assert "Used " in kernel.ptxas_log
+        assert not re.search(r"serialized|\(C75\d\d\)", kernel.ptxas_log), kernel.ptxas_log
+        assert count("HGMMA", code) >= 2 * count("WARPGROUP.DEPBAR", code) > 0
+
+
+def test_the_prefetch_distance_of_two_and_of_three_stages():
+    step = ["HMMA", "HMMA", "LDGSTS", "LDGDEPBAR"]
+    assert prefetch_distance(["DEPBAR.LE SB0, 0x0", *step]) == 0
+    assert prefetch_distance(["DEPBAR.LE SB0, 0x1", *step]) == 1
+    assert prefetch_distance(["LDG.E.128", "STS.128", "BAR.SYNC", "HMMA"]) == 0
 
 
 @pytest.mark.parametrize(

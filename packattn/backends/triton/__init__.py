@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from types import ModuleType
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from packattn.backends import gpu
 from packattn.backends.protocol import Call, Gradients
-from packattn.backends.triton.tiles import MAX_HEAD_SIZE
+from packattn.backends.triton.tiles import MAX_HEAD_SIZE, Plan
 
 _OLDEST_TRITON = (3, 6)
 
@@ -62,6 +63,13 @@ def checked_offsets(offsets: Tensor, used: Tensor | None, tokens: int, row_lengt
     """A contiguous int32 copy, made in one launch that asserts on the device if they are bad."""
     copy: Tensor = _launcher().checked_offsets(offsets, used, tokens, row_length)
     return copy
+
+
+def use_plans(plans: Mapping[int, Plan] | None) -> None:
+    """For `packattn tune`: these tiles, by head dim, in place of those that it saved."""
+    from packattn.backends.triton import grids
+
+    grids.use_plans(plans)
 
 
 @cache

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 # Documents of up to this many tokens form the short class, which has a launch of its own.
 SHORT_LIMIT = 64
-# In a document of up to this many key tiles, each tile computes rowsum(dO * O) for itself.
-DELTA_COPIES = 4
-MAX_HEAD_SIZE = 256
+# Each key tile of a short document, which has 16 rows or more, has its own rowsum(dO * O).
+DELTA_COPIES = SHORT_LIMIT // 16
+HEAD_DIMS = (64, 128, 256)  # the rows of the table. Any other takes the next larger
+MAX_HEAD_SIZE = HEAD_DIMS[-1]
 
 
 class Tiles(NamedTuple):
@@ -22,6 +23,7 @@ class Tiles(NamedTuple):
     slab: int  # columns in each strip of a tile
     warps: int
     stages: int  # of the pipeline that feeds that loop
+    dq_step: int = 0  # the backward's loop for dQ holds one accumulator, so it can step wider
 
 
 class Plan(NamedTuple):
@@ -35,25 +37,25 @@ class Plan(NamedTuple):
 # short class has two warps, which also lets four times as many of its blocks share an SM.
 _SHORT = Tiles(32, 32, 32, 2, 1)
 _SHORT_WIDE = Tiles(16, 16, 16, 4, 1)
-_SHORT_64 = _SHORT, Tiles(32, 32, 32, 2, 2)
-_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 1)
-_SHORT_256 = _SHORT, _SHORT_WIDE
+_SHORT_64 = Tiles(32, 32, 32, 2, 3), Tiles(32, 32, 32, 2, 3)
+_SHORT_128 = Tiles(32, 32, 32, 2, 3), Tiles(32, 16, 32, 2, 3)
+_SHORT_256 = Tiles(32, 16, 32, 2, 3), Tiles(16, 16, 64, 4, 3)
 
 # By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 16, 64, 4, 2)),
-    256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 3), Tiles(64, 16, 64, 4, 3, 32)),
+    256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 3), Tiles(32, 16, 64, 4, 3)),
 }
 _HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 2)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 2), Tiles(64, 32, 64, 4, 2)),
-    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 2), Tiles(32, 32, 64, 8, 1)),
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 3), Tiles(64, 32, 64, 4, 3)),
+    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 3), Tiles(32, 32, 64, 8, 3)),
 }
 _ROCM = {  # 64 KB, and warps of 64 lanes
     64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
     128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
-    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 1), Tiles(32, 16, 32, 4, 1)),
+    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 1), Tiles(32, 16, 32, 4, 1)),
 }
 _FLOAT32 = {  # no tensor cores, on any GPU
     64: Plan(
@@ -77,3 +79,16 @@ def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
     if not arch.startswith("sm_"):  # with many slabs, ROCm's compiler does not finish
         return Plan(*(tiles._replace(slab=max(tiles.slab, 64)) for tiles in plan))
     return plan
+
+
+def alternatives(tiles: Tiles) -> list[Tiles]:
+    """What `packattn tune` tries beside a row of the table. Some may not fit the GPU."""
+    found = [
+        tiles._replace(owned=2 * tiles.owned, warps=2 * tiles.warps),
+        tiles._replace(step=2 * tiles.step),
+        tiles._replace(step=tiles.step // 2),
+        tiles._replace(owned=tiles.owned // 2, warps=tiles.warps // 2),
+        tiles._replace(stages=2 if tiles.stages != 2 else 3),
+    ]
+    sensible = (t for t in found if 16 <= min(t[:2]) <= max(t[:2]) <= 128 and 2 <= t.warps <= 8)
+    return list(sensible)

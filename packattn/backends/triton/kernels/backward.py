@@ -11,11 +11,10 @@ thread has, so it comes last, when nothing else is live.
 
     dS = P * (dO V^T - delta),    delta = rowsum(dO * O) - dLSE
 
-Phase 2 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
-tokens each program works that out first, into a scratch copy of its own: the launch reads O and dO
-anyway, so this adds no traffic past the cache. A longer document would reread them too often. Its
-delta is stored once, by the programs of the short class's launch, which comes first and has nothing
-else to do there.
+Phase 2 needs delta for every query that sees its keys. In the short class each program works that
+out first, into a scratch copy of its own: the launch reads O and dO anyway, so this adds no traffic
+past the cache. A longer document would reread them too often. Its delta is stored once, by the
+programs of the short class's launch, which comes first and has nothing else to do there.
 
 Delta stays out of phase 2's loop for a second reason. On sm_90, Triton 3.9 single-buffers a tile of
 dO that also feeds arithmetic, and refills it while `wgmma` is still reading it.
@@ -27,15 +26,15 @@ import triton
 import triton.language as tl
 
 from packattn.backends.triton.kernels.documents import (
+    at_least_one_step,
     find_tile,
     in_size_class,
     is_edge,
     keys_of_tile,
     load_document,
     make_tile,
-    queries_seeing,
+    queries_of_tile,
     sees_a_key,
-    size_of,
 )
 from packattn.backends.triton.kernels.memory import (
     load_statistic,
@@ -99,7 +98,7 @@ def store_delta(
     SHAPE: tl.constexpr,
     HAS_D_LSE: tl.constexpr,
 ) -> None:
-    for row in range(first_row, stop_row, SHAPE.owned):
+    for row in tl.range(first_row, stop_row, SHAPE.owned, num_stages=SHAPE.stages):
         queries = make_tile(row, work.document.q, SHAPE.owned, SHAPE.group)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
         store_statistic(work.delta, queries, compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE))
@@ -141,8 +140,9 @@ def key_gradients(
     d_k = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
     d_v = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
 
-    start, stop = queries_seeing(keys, document)
-    for first_row in range(start * SHAPE.group, stop * SHAPE.group, SHAPE.step):
+    start, stop = queries_of_tile(keys, document)
+    start, stop = at_least_one_step(start, stop, document.q, SHAPE.group)
+    for first_row in range(start, stop, SHAPE.step):
         queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
         q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
@@ -170,15 +170,19 @@ def query_gradients(
     q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
     d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
     lse = load_statistic(work.lse, queries)
-    delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+    if SHAPE.short:
+        delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+    else:
+        delta = load_statistic(work.delta, queries)
     d_q = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
 
     start, stop = keys_of_tile(queries, document)
-    for first_key in range(start, stop, SHAPE.step):
-        keys = make_tile(first_key, document.kv, SHAPE.step, 1)
+    start, stop = at_least_one_step(start, stop, document.kv, 1)
+    for first_key in range(start, stop, SHAPE.dq_step):
+        keys = make_tile(first_key, document.kv, SHAPE.dq_step, 1)
         k = load_tile(work.k, keys, SHAPE.qk_dim, SHAPE.slab)
         v = load_tile(work.v, keys, SHAPE.v_dim, SHAPE.slab)
-        edge = is_edge(queries, keys, document, SHAPE.step)
+        edge = is_edge(queries, keys, document, SHAPE.dq_step)
         _, d_products = differentiate_softmax(
             all_products(q, k), all_products(d_out, v),
             lse, delta, queries, keys, edge, work, scoring, 0,
@@ -228,8 +232,9 @@ def attention_backward(
 
     heads = kv_heads * SHAPE.group
     first_head = kv_head * SHAPE.group
-    shares_delta = size_of(document) > SHAPE.recompute_limit
-    delta += tl.where(shares_delta, 0, tile).to(tl.int64) * heads * q_tokens
+    is_ours = in_size_class(document, SHAPE)
+    if SHAPE.short:
+        delta += tl.where(is_ours, tile, 0).to(tl.int64) * heads * q_tokens
     work = Work(
         document,
         first_head,
@@ -246,8 +251,8 @@ def attention_backward(
     stop_piece = tile * SHAPE.group + tl.where(parts == 1, SHAPE.group, part)
     stop_piece = tl.minimum(stop_piece, tl.cdiv(document.q.extent * SHAPE.group, SHAPE.owned))
 
-    if ~in_size_class(document, SHAPE):
-        if SHAPE.short and shares_delta:
+    if ~is_ours:
+        if SHAPE.short:
             store_delta(work, first_piece * SHAPE.owned, stop_piece * SHAPE.owned, SHAPE, HAS_D_LSE)
         return
 
@@ -266,8 +271,9 @@ def attention_backward(
 
     if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
         keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
-        if ~shares_delta:
-            start, stop = queries_seeing(keys, document)
+        if SHAPE.short:
+            start, stop = queries_of_tile(keys, document)
+            stop = tl.where(start < stop, document.q.length, start)  # the last step may overshoot
             store_delta(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
             tl.debug_barrier()
         d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)

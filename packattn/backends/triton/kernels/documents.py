@@ -109,6 +109,8 @@ def make_tile(first_row: tl.tensor, span: Span, SIZE: tl.constexpr, GROUP: tl.co
     # Where tiles hold whole tokens, the rows' offsets are constants that leave the inner loop.
     folded = row if SIZE % GROUP == 0 else row + first_row % GROUP
     return Tile(
+        GROUP,
+        first_row,
         first_row // GROUP,
         tl.minimum((first_row + SIZE - 1) // GROUP, span.length - 1),
         folded // GROUP,
@@ -135,11 +137,19 @@ def keys_seen(
 
 
 @triton.jit
-def queries_seeing(keys: Tile, document: Document) -> tuple[tl.tensor, tl.tensor]:
+def queries_seeing(
+    first_key: tl.tensor, last_key: tl.tensor, document: Document
+) -> tuple[tl.tensor, tl.tensor]:
     """The half-open range of queries that see at least one of these keys."""
     shift = position_of(0, document)
-    start = tl.maximum(keys.first_token - shift - document.right, 0)
-    stop = tl.minimum(keys.last_token - shift + document.left + 1, document.q.length)
+    start = tl.maximum(first_key - shift - document.right, 0)
+    stop = tl.minimum(last_key - shift + document.left + 1, document.q.length)
+    return start, stop
+
+
+@triton.jit
+def queries_of_tile(keys: Tile, document: Document) -> tuple[tl.tensor, tl.tensor]:
+    start, stop = queries_seeing(keys.first_token, keys.last_token, document)
     return start, tl.where(keys.first_token <= keys.last_token, stop, start)
 
 
@@ -147,6 +157,21 @@ def queries_seeing(keys: Tile, document: Document) -> tuple[tl.tensor, tl.tensor
 def keys_of_tile(queries: Tile, document: Document) -> tuple[tl.tensor, tl.tensor]:
     start, stop = keys_seen(queries.first_token, queries.last_token, document)
     return start, tl.where(queries.first_token <= queries.last_token, stop, start)
+
+
+@triton.jit
+def at_least_one_step(
+    start: tl.tensor, stop: tl.tensor, span: Span, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Loop bounds, in rows, for a range of tokens. An empty one gets a step past the document.
+
+    That step loads nothing and is fully masked. It is there because `ptxas` serialises every
+    `wgmma` in a kernel where a path leads around a pipelined loop.
+    """
+    first_row = tl.where(start < stop, start, span.length) * GROUP
+    stop_row = tl.where(start < stop, stop * GROUP, first_row + 1)
+    tl.assume(first_row < stop_row)
+    return first_row, stop_row
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from packattn.backends.triton.kernels.documents import (
+    at_least_one_step,
     find_tile,
     in_size_class,
     is_edge,
@@ -81,6 +82,7 @@ def attention_forward(
         mass += 1.0
 
     start, stop = keys_of_tile(queries, document)
+    start, stop = at_least_one_step(start, stop, document.kv, 1)
     for first_key in range(start, stop, SHAPE.step):
         keys = make_tile(first_key, document.kv, SHAPE.step, 1)
         k_tile = load_tile(k_cursor, keys, SHAPE.qk_dim, SHAPE.slab)

@@ -19,10 +19,11 @@ class Shape:
     v_dim: int
     owned: int  # rows in the tile that a program writes
     step: int  # rows that it reads on each turn of its inner loop
+    dq_step: int  # likewise, in the backward's loop for dQ
     slab: int  # columns in each strip of a tile
+    stages: int  # of each loop's pipeline
     short: bool  # which size class of documents the launch serves
     short_limit: int  # the longest document in the short class
-    recompute_limit: int  # the longest whose backward recomputes delta
 
 
 class Strided(NamedTuple):
@@ -101,7 +102,9 @@ class Tile(NamedTuple):
     With three heads to a group, row 7 is head 1 of token 2. Key tiles have groups of one.
     """
 
-    first_token: Any  # scalars, counted from the document's start
+    group: Any
+    first_row: Any  # scalars, counted from the document's start
+    first_token: Any
     last_token: Any
     token: Any  # for each row, counted from first_token
     head: Any

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from packattn.backends import dropout
-from packattn.backends.triton.kernels.documents import keys_of_rows, position_of
+from packattn.backends.triton.kernels.documents import keys_of_rows, position_of, queries_seeing
 from packattn.backends.triton.kernels.records import Document, Scoring, Tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -77,10 +77,18 @@ def masked(
     """
     term = tl.broadcast_to(along(row_term, Q_AXIS), scores.shape)
     if edge:
-        start, stop = keys_of_rows(queries, document)
-        key = along(keys.token, 1 - Q_AXIS) + along(keys.first_token - start, Q_AXIS)
-        count = along(tl.maximum(stop - start, 0), Q_AXIS)
-        term = tl.where(key.to(tl.uint32) < count.to(tl.uint32), term, float("-inf"))
+        # A thread holds two rows and many columns, so each row works out its range of columns.
+        if Q_AXIS == 0:
+            start, stop = keys_of_rows(queries, document)
+            first_column = keys.first_row
+        else:
+            key = keys.first_token + keys.token
+            start, stop = queries_seeing(key, key, document)
+            start, stop = start * queries.group, stop * queries.group
+            first_column = queries.first_row
+        column = tl.arange(0, scores.shape[1])[None, :] + (first_column - start)[:, None]
+        count = tl.maximum(stop - start, 0)[:, None]
+        term = tl.where(column.to(tl.uint32) < count.to(tl.uint32), term, float("-inf"))
     return scores + term
 
 

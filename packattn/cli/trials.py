@@ -1,118 +1,121 @@
-"""The checks and timings of `packattn tune`, and the subprocess that each runs in.
-
-A kernel that faults leaves its process without a GPU, and one that hangs never returns.
-"""
+"""The checks and timings of `packattn tune`. Each runs in a worker, under the tiles it is given."""
 
 from __future__ import annotations
 
-import multiprocessing
-import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from packattn.api import attention
+from packattn.backends import cuda, triton
+from packattn.backends.triton.tiles import Plan
 from packattn.backends.tuning import Form
 from packattn.bench import timer, workloads
 from packattn.bench.case import Case
-from packattn.checks import CHECKS, accuracy, counting
+from packattn.checks import checks_for
 from packattn.checks.subject import Mismatch, Subject
 from packattn.layout import Layout
 
-Result = TypeVar("Result")
-Seconds = dict[str, dict[str, float]]  # by backend, then workload
+Plans = Mapping[int, Plan]  # by head dim
+Seconds = dict[str, float]  # by workload
 
 WORKLOADS = ("sst2", "gsm8k", "wikipedia", "openchat")
+TOKENS, HEADS = 16384, 32
 _GROUP = 4
-_MIXED = [
-    0,
-    37,
-    900,
-]  # the second is long enough for the backward that `deterministic=False` allows
+_THREADS = 2  # for the float64 reference, of which several run at once
 
 
-class Failed(Exception):
-    """A trial raised, crashed or ran out of time."""
-
-
-def check(backend: str, device: torch.device, forms: Sequence[Form]) -> None:
-    for form in forms:
-        subject = Subject(backend, device, form.dtype, form.dim, 2 * _group(form), 2)
+def check(backend: str, device: torch.device, form: Form, plans: Plans) -> None:
+    torch.set_num_threads(_THREADS)
+    if backend == "cuda":
+        cuda.probe_tma(device)
+    else:
+        triton.use_plans(plans)
+    subject = Subject(backend, device, form.dtype, form.dim, 2 * _group(form), 2)
+    for title, run in checks_for(subject).items():
         try:
-            for run in CHECKS.values():
-                run(subject)
-            counting.check(subject, _MIXED, _MIXED[-1], causal=False, window=(70, 20))
-            accuracy.check(subject, _MIXED, _MIXED[-1], deterministic=False)
+            run()
         except Mismatch as mismatch:
-            raise Mismatch(f"{form}: {mismatch}") from None
+            raise Mismatch(f"{form}, {title}: {mismatch}") from None
 
 
-def time(
-    backends: Sequence[str],
+def check_with_options(device: torch.device, form: Form, plans: Plans) -> None:
+    """Options take registers and shared memory, so tiles that fit without them may not launch."""
+    check("triton", device, form, plans)
+    subject = Subject("triton", device, form.dtype, form.dim, _group(form))
+    per_head = torch.ones(subject.heads, device=device)
+    results = subject.run(
+        subject.inputs(200), [0, 20, 200], cu_seqlens_k=[0, 30, 200], softcap=30.0,
+        alibi_slopes=per_head, sinks=per_head, dropout_p=0.1, causal=False,
+    )  # fmt: skip
+    if not all(x.isfinite().all() for x in results.values()):
+        raise Mismatch(f"{form}, with every option: a result is not finite")
+
+
+def time_backends(
+    backends: Sequence[str], device: torch.device, form: Form, plans: Plans
+) -> dict[str, Seconds]:
+    """Causal forward plus backward."""
+    if "triton" in backends:
+        triton.use_plans(plans)
+
+    def task(step: _Step, backend: str) -> timer.Task:
+        return lambda: step.backward(step.forward(backend))
+
+    return dict(zip(backends, _time(device, form, backends, task, 0.3), strict=True))
+
+
+def time_plans(
+    plans: Sequence[Plan], device: torch.device, form: Form, backward: bool
+) -> list[Seconds]:
+    """One pass of `triton`, under each plan."""
+
+    def task(step: _Step, plan: Plan) -> timer.Task:
+        def prepare() -> Tensor:
+            triton.use_plans({form.dim: plan})
+            return step.forward("triton")
+
+        return timer.Staged(
+            prepare, step.backward if backward else lambda _: step.forward("triton")
+        )
+
+    return _time(device, form, plans, task, 0.2)
+
+
+class _Step:
+    def __init__(self, workload: str, device: torch.device, form: Form) -> None:
+        lengths = tuple(workloads.draw(workload, TOKENS))
+        case = Case(workload, lengths, HEADS, HEADS // _group(form), form.dim, form.dtype, device)
+        *qkv, self.d_out = case.inputs()
+        self.q, self.k, self.v = (x.requires_grad_() for x in qkv)
+        self.layout = Layout.from_lengths(lengths).to(device)
+
+    def forward(self, backend: str) -> Tensor:
+        out: Tensor = attention(self.q, self.k, self.v, self.layout, backend=backend)
+        return out
+
+    def backward(self, out: Tensor) -> object:
+        return torch.autograd.grad(out, (self.q, self.k, self.v), self.d_out)
+
+
+def _time(
     device: torch.device,
-    forms: Sequence[Form],
-    tokens: int = 16384,
-    heads: int = 32,
-) -> dict[Form, Seconds]:
-    """Causal forward plus backward. The backends take turns, so they meet the same clocks."""
-    seconds: dict[Form, Seconds] = {form: {name: {} for name in backends} for form in forms}
-    for form in forms:
-        for workload in WORKLOADS:
-            lengths = tuple(workloads.draw(workload, tokens))
-            case = Case(
-                workload, lengths, heads, heads // _group(form), form.dim, form.dtype, device
-            )
-            *qkv, d_out = case.inputs()
-            step = partial(_step, qkv, d_out, Layout.from_lengths(lengths).to(device))
-            tasks = {name: partial(step, name) for name in backends}
-            for name, timing in timer.measure(tasks, device, seconds=0.5).items():
-                seconds[form][name][workload] = timing.median
-    return seconds
-
-
-def isolated(trial: Callable[[], Result], time_limit: float) -> Result:
-    """What `trial`, which must pickle, returns in a new process."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_report, args=(trial, sender))
-    process.start()
-    sender.close()
-    try:
-        if not receiver.poll(time_limit):
-            raise Failed(f"it did not finish within {time_limit:g} s")
-        error, result = receiver.recv()
-    except EOFError:
-        process.join()
-        raise Failed(f"its process ended with {_describe_exit(process.exitcode or 0)}") from None
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
-    if error:
-        raise Failed(error)
-    returned: Result = result
-    return returned
-
-
-def _report(trial: Callable[[], Any], sender: Connection) -> None:
-    try:
-        sender.send((None, trial()))
-    except Exception as error:
-        sender.send((f"{type(error).__name__}: {error}", None))
-
-
-def _describe_exit(code: int) -> str:
-    return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
+    form: Form,
+    contenders: Sequence[Any],
+    task: Callable[[_Step, Any], timer.Task],
+    seconds: float,
+) -> list[Seconds]:
+    """The contenders take turns, so they meet the same clocks."""
+    times: list[Seconds] = [{} for _ in contenders]
+    for workload in WORKLOADS:
+        tasks = map(partial(task, _Step(workload, device, form)), contenders)
+        for i, timing in timer.measure(dict(enumerate(tasks)), device, seconds=seconds).items():
+            times[i][workload] = timing.median
+    return times
 
 
 def _group(form: Form) -> int:
     return _GROUP if form.grouped else 1
-
-
-def _step(qkv: list[Tensor], d_out: Tensor, layout: Layout, backend: str) -> object:
-    q, k, v = (x.detach().requires_grad_() for x in qkv)
-    return torch.autograd.grad(attention(q, k, v, layout, backend=backend), (q, k, v), d_out)

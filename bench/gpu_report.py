@@ -118,8 +118,7 @@ def run(arguments: argparse.Namespace, start: float) -> int:
                 driver.say("There is no GPU, so this is a rehearsal.")
             names = driver.choose([name for found in arguments.stages or () for name in found])
             if reason := driver.run(names, why_stop):
-                left = [n for n in driver.choose(None) if n in names and n != "build"]
-                driver.say(f"Stopped by {reason}. Left for a later run: {' '.join(left)}")
+                driver.say(f"Stopped by {reason}. A later run does the rest.")
             driver.say(f"Wrote {path}")
     finally:
         for number, handler in handlers.items():

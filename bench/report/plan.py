@@ -106,8 +106,8 @@ def plan(
         "check-triton": check("triton", 210),
         "check-torch": check("torch", 120),
         "contract-triton": contract("triton", cores // 2),  # most of its time goes to the compiler
-        "contract-cuda": contract("cuda", cores // 5),
-        "contract-torch": contract("torch", cores // 8),
+        "contract-cuda": contract("cuda", cores // 4),
+        "contract-torch": contract("torch", cores // 5),
         "graphs-and-syncs-cuda": pytest("cuda", "tests/gpu", "cuda-gpu", 1),
         "graphs-and-syncs-triton": pytest("triton", "tests/gpu", "not cuda-gpu", cores // 8),
         # The driver compiles their PTX, which takes a while the first time.

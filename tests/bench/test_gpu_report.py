@@ -15,7 +15,7 @@ from bench.report.plan import RESULT, Stage
 from packattn.backends.gpu import Gpu
 from packattn.bench import lanes, options, results
 from packattn.bench.contenders import COMPILE_AT_RUN_TIME
-from packattn.cli import bench
+from packattn.cli import bench, check, tune
 from tests.processes import Mark
 
 H100 = Gpu("NVIDIA H100", "sm_90", 132, 232448)
@@ -188,6 +188,14 @@ def test_the_plan_for_a_gpu_leaves_out_what_has_failed():
         assert "packattn-triton" in contenders
         assert not contenders & {"packattn-cuda", "packattn-cuda-nondet", "flex"}
     assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *plan._OURS[:2]]
+
+
+@pytest.mark.parametrize("module", [bench, check, tune])
+def test_the_commands_take_the_options_that_a_gpu_would_give_them(module):
+    module.add_arguments(parser := argparse.ArgumentParser())
+    name = module.__name__.rpartition(".")[2]
+    commands = [stage.command for stage in plan.plan("sm_90").values() if name in stage.command]
+    assert [parser.parse_args(command[command.index(name) + 1 :]) for command in commands]
 
 
 def test_few_compiles_come_before_the_first_table(monkeypatch):

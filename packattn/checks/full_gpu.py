@@ -47,4 +47,4 @@ def check(subject: Subject, lengths: Sequence[int], deterministic: bool) -> None
 
 def _by_copy(name: str, x: Tensor, copies: int) -> Tensor:
     token_axis = int(name == "lse")
-    return x.unflatten(token_axis, (copies, -1)).movedim(token_axis, 0)
+    return torch.unflatten(x, token_axis, (copies, -1)).movedim(token_axis, 0)

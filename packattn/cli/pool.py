@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from packattn.bench.workers import Failed, Worker, ready
 
@@ -50,11 +50,11 @@ class Pool:
         while self._idle:
             self._idle.pop().close()
 
-    def _outcome(self, worker: Worker, has_ended: bool) -> Result | Failed:  # type: ignore[type-var]
+    def _outcome(self, worker: Worker, has_ended: bool) -> Any:
         try:
             if not has_ended:
                 raise Failed(f"it did not finish within {self._time_limit:g} s")
-            result: Result = worker.result()
+            result = worker.result()
         except Failed as failure:
             worker.close()  # a CUDA error may be sticky
             return failure

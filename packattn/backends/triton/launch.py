@@ -39,11 +39,11 @@ def backward(
     q, k, v = strided(call.q, grids.group), strided(call.k, 1), strided(call.v, 1)
     d_o = strided(d_out, grids.group)
     d_q, d_k, d_v = (x.data.new_empty(x.data.shape) for x in (q, k, v))
-    delta = lse.new_empty((DELTA_COPIES, *lse.shape))
+    scratch = lse.new_empty(DELTA_COPIES * lse.numel() * 2)
     d_sinks = None if call.sinks is None else torch.empty_like(lse)
     slots, scoring = _slots(call), _scoring(call)
     saved = whole(out), aligned(lse), aligned(d_lse)
-    tensors = (q, k, v, d_o, *saved, delta, d_q, d_k, d_v, d_sinks, slots, scoring)
+    tensors = (q, k, v, d_o, *saved, scratch, d_q, d_k, d_v, d_sinks, slots, scoring)
     row_bytes = q.row_bytes | k.row_bytes | v.row_bytes | d_o.row_bytes
     form = _form(grids, device, scoring, row_bytes, d_lse is not None)
     with gpu.driver.select(device):

@@ -76,7 +76,7 @@ class Work(NamedTuple):
     d_out: Cursor
     lse: Cursor
     d_lse: Cursor
-    delta: Cursor
+    scratch: Any  # at the document's first row
 
 
 @triton.jit
@@ -91,7 +91,19 @@ def compute_delta(
 
 
 @triton.jit
-def store_delta(
+def scratch_of(work: Work, queries: Tile) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of each row's LSE, negated and in base 2, and of its delta.
+
+    They lie in the order of a tile's rows, so phase 2 reaches them by constant offsets. In
+    `[heads, tokens]`, each column that a thread holds would take two registers for its address.
+    """
+    row = tl.arange(0, queries.token.shape[0])
+    pairs = work.scratch + 2 * tl.cast(queries.first_row, tl.int64) + 2 * row
+    return pairs, pairs + 1
+
+
+@triton.jit
+def fill_scratch(
     work: Work,
     first_row: tl.tensor,
     stop_row: tl.tensor,
@@ -101,14 +113,17 @@ def store_delta(
     for row in tl.range(first_row, stop_row, SHAPE.owned, num_stages=SHAPE.stages):
         queries = make_tile(row, work.document.q, SHAPE.owned, SHAPE.group)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
-        store_statistic(work.delta, queries, compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE))
+        lse_at, delta_at = scratch_of(work, queries)
+        delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
+        tl.store(lse_at, load_statistic(work.lse, queries) * -LOG2_E, mask=queries.in_document)
+        tl.store(delta_at, delta, mask=queries.in_document)
 
 
 @triton.jit
 def differentiate_softmax(
     products: tl.tensor,
     d_weights: tl.tensor,
-    lse: tl.tensor,
+    minus_lse: tl.tensor,  # in base 2
     delta: tl.tensor,
     queries: Tile,
     keys: Tile,
@@ -122,7 +137,7 @@ def differentiate_softmax(
     scores, derivative = to_scores(
         products, queries, keys, document, work.first_head, scoring, Q_AXIS
     )
-    weights = tl.exp2(masked(scores, lse * -LOG2_E, edge, queries, keys, document, Q_AXIS))
+    weights = tl.exp2(masked(scores, minus_lse, edge, queries, keys, document, Q_AXIS))
     gain = 1.0
     if scoring.seed is not None:
         gain = dropout_gain(queries, keys, document, work.first_head, scoring, Q_AXIS)
@@ -146,15 +161,16 @@ def key_gradients(
         queries = make_tile(first_row, document.q, SHAPE.step, SHAPE.group)
         q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
-        lse = load_statistic(work.lse, queries)
-        delta = load_statistic(work.delta, queries)
+        lse_at, delta_at = scratch_of(work, queries)
+        minus_lse = tl.load(lse_at, mask=queries.in_document, other=0.0)
+        delta = tl.load(delta_at, mask=queries.in_document, other=0.0)
 
         # These sums run over rows, so rows past the document's end must be masked as well.
         edge = is_edge(queries, keys, document, SHAPE.owned)
         edge |= first_row + SHAPE.step > document.q.length * SHAPE.group
         weights, d_products = differentiate_softmax(
             all_products(k, q), all_products(v, d_out),
-            lse, delta, queries, keys, edge, work, scoring, 1,
+            minus_lse, delta, queries, keys, edge, work, scoring, 1,
         )  # fmt: skip
         d_v = accumulate(d_v, weights, d_out)
         d_k = accumulate(d_k, d_products, q)
@@ -173,7 +189,7 @@ def query_gradients(
     if SHAPE.short:
         delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
     else:
-        delta = load_statistic(work.delta, queries)
+        delta = tl.load(scratch_of(work, queries)[1], mask=queries.in_document, other=0.0)
     d_q = zero_tile(SHAPE.owned, SHAPE.qk_dim, SHAPE.slab)
 
     start, stop = keys_of_tile(queries, document)
@@ -185,7 +201,7 @@ def query_gradients(
         edge = is_edge(queries, keys, document, SHAPE.dq_step)
         _, d_products = differentiate_softmax(
             all_products(q, k), all_products(d_out, v),
-            lse, delta, queries, keys, edge, work, scoring, 0,
+            lse * -LOG2_E, delta, queries, keys, edge, work, scoring, 0,
         )  # fmt: skip
         d_q = accumulate(d_q, d_products, k)
     return scaled(d_q, scoring.scale), lse, delta
@@ -200,7 +216,7 @@ def attention_backward(
     out: tl.tensor,
     lse: tl.tensor,
     d_lse: tl.tensor,
-    delta: tl.tensor,  # scratch, [copies, heads, tokens]
+    scratch: tl.tensor,  # [copies, kv_heads, tokens * group, 2]
     d_q: tl.tensor,
     d_k: tl.tensor,
     d_v: tl.tensor,
@@ -233,8 +249,7 @@ def attention_backward(
     heads = kv_heads * SHAPE.group
     first_head = kv_head * SHAPE.group
     is_ours = in_size_class(document, SHAPE)
-    if SHAPE.short:
-        delta += tl.where(is_ours, tile, 0).to(tl.int64) * heads * q_tokens
+    copy = tl.where(is_ours & SHAPE.short, tile, 0).to(tl.int64)
     work = Work(
         document,
         first_head,
@@ -245,7 +260,7 @@ def attention_backward(
         open_input(d_out, document.q, q_row_length, first_head),
         open_statistic(lse, document.q, q_tokens, first_head),
         open_statistic(d_lse if HAS_D_LSE else lse, document.q, q_tokens, first_head),
-        open_statistic(delta, document.q, q_tokens, first_head),
+        scratch + ((copy * kv_heads + kv_head) * q_tokens + document.q.start) * (2 * SHAPE.group),
     )
     first_piece = tile * SHAPE.group + tl.maximum(part - 1, 0)
     stop_piece = tile * SHAPE.group + tl.where(parts == 1, SHAPE.group, part)
@@ -253,7 +268,8 @@ def attention_backward(
 
     if ~is_ours:
         if SHAPE.short:
-            store_delta(work, first_piece * SHAPE.owned, stop_piece * SHAPE.owned, SHAPE, HAS_D_LSE)
+            first_row, stop_row = first_piece * SHAPE.owned, stop_piece * SHAPE.owned
+            fill_scratch(work, first_row, stop_row, SHAPE, HAS_D_LSE)
         return
 
     d_q_cursor = open_contiguous(d_q, document.q, heads, first_head, SHAPE.qk_dim)
@@ -274,7 +290,7 @@ def attention_backward(
         if SHAPE.short:
             start, stop = queries_of_tile(keys, document)
             stop = tl.where(start < stop, document.q.length, start)  # the last step may overshoot
-            store_delta(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
+            fill_scratch(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
             tl.debug_barrier()
         d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
         d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)

@@ -155,8 +155,7 @@ def compile_objects(nvcc: Nvcc, archs: Collection[int], root: Path | None = None
     with locked(directory):
         (directory / "build.ninja").write_text(plan)
         log = _run([*ninja, "-C", str(directory)])
-    if "no work to do" not in log:
-        print(log, end="", file=sys.stderr)
+    sys.stderr.write(re.sub(r"(?m)^(ninja: |\[\d+/\d+\] ).*\n", "", log))  # what compilers said
     return objects
 
 

@@ -23,13 +23,14 @@ def tune_once(device: torch.device) -> None:
         print(f"Going on without the CUDA kernels: {error}.\n")
         return
     own = tuning.user_file(target)
-    if any(map(_judges_this_build, (own, tuning.KEPT / own.name))):
+    if any(_is_verdict_in_use(path, target) for path in (own, tuning.KEPT / own.name)):
         return
     print(f"Running `packattn tune`, once for the {target.name}.\n", flush=True)
     tune = subprocess.run([sys.executable, "-m", "packattn", "tune", "--device", str(device)])
-    print(
-        "\n`packattn tune` failed. Going on with what `auto` chooses.\n" if tune.returncode else ""
-    )
+    tuning.load.cache_clear()
+    if tune.returncode:
+        print("\n`packattn tune` failed. Going on with what `auto` chooses.")
+    print()
 
 
 def chosen_backend(device: torch.device, heads: int, dim: int) -> str:
@@ -39,8 +40,11 @@ def chosen_backend(device: torch.device, heads: int, dim: int) -> str:
     return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
 
 
-def _judges_this_build(path: Path) -> bool:
+def _is_verdict_in_use(path: Path, target: gpu.Gpu) -> bool:
+    """Whether the file judged this build, and `auto` does as it says."""
     try:
-        return bool(json.loads(path.read_bytes())["kernels"] == extension.load().SOURCE_DIGEST)
+        record = json.loads(path.read_bytes())
+        found = record["kernels"], set(record["cuda"])
     except (OSError, ValueError, LookupError, TypeError):
         return False
+    return found == (extension.load().SOURCE_DIGEST, set(map(str, tuning.load(target).cuda)))

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import torch
 
 from examples import demo, emulated, gpt, text, tuned
 from packattn.backends import cuda, gpu, tuning
-from packattn.backends.cuda import compiler, extension
+from packattn.backends.cuda import compiler
 from tests.targets import Target
 from tools.prerequisites import TO_EMULATE, why_missing
 
@@ -73,16 +74,25 @@ def tunes(tmp_path, monkeypatch):
         monkeypatch.setattr(tuning, "KEPT", tmp_path / "kept")
         monkeypatch.setattr(tuned.subprocess, "run", run)
         yield commands
+        tuning.load.cache_clear()
 
 
-def test_the_demo_tunes_until_this_build_has_a_verdict(tunes, capsys):
-    path = tuning.user_file(gpu.driver.describe(CPU))
-    path.parent.mkdir(parents=True)
-    for kernels in "other", extension.load().SOURCE_DIGEST:
-        path.write_text(f'{{"kernels": "{kernels}"}}')
-        tuned.tune_once(CPU)
-    assert [command[2:4] for command in tunes] == [["packattn", "tune"]]
-    assert "`packattn tune` failed. Going on" in capsys.readouterr().out
+@pytest.mark.filterwarnings("ignore:packattn is ignoring")
+@pytest.mark.parametrize(
+    ("winners", "edit", "is_usable"),
+    [
+        (tuning.FORMS, {}, True),
+        ((), {}, True),
+        ((), {"kernels": None}, False),
+        (tuning.FORMS, {"version": 0}, False),
+    ],
+)
+def test_the_demo_tunes_unless_this_build_has_a_verdict(tunes, capsys, winners, edit, is_usable):
+    path = tuning.save(gpu.driver.describe(CPU), tuning.Choice(frozenset(winners)), {})
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    tuned.tune_once(CPU)
+    assert [command[3] for command in tunes] == ([] if is_usable else ["tune"])
+    assert ("`packattn tune` failed. Going on" in capsys.readouterr().out) != is_usable
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])

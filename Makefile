@@ -22,10 +22,11 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
 
 # Triton's interpreter takes over a whole process, so the contract suite runs once more for it.
-# The oldest Triton rejects some code that the newest takes, so one form runs on that too.
+# The oldest Triton rejects some code that the newest takes, and makes other machine code.
 test: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm_90 and test_partial_tiles"
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/triton -k "wgmma or (tuned and 128-4)"
 	$(PYTEST)
 
 test-slow: $(VENV)/.dev $(OLD_TRITON) extension

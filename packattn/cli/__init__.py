@@ -17,7 +17,7 @@ __all__: list[str] = []
 
 COMMANDS = {
     "check": "compare each usable backend with dense attention on this machine",
-    "tune": "check and time the GPU backends, and save which one `auto` should take",
+    "tune": "build, check and time the GPU kernels, and save the best for this GPU",
     "bench": "time forward and backward beside every peer that is installed",
     "pack": "report what packing saves on a data set, and write the packs",
     "verify": "see whether a transformers model keeps packed documents apart",

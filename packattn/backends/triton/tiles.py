@@ -1,4 +1,4 @@
-"""Which tiles a kernel gets. Nothing is autotuned, and nothing depends on the pack.
+"""Which tiles a kernel gets. `packattn tune` may save others; nothing depends on the pack.
 
 A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
 and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
@@ -33,12 +33,14 @@ class Plan(NamedTuple):
     backward: Tiles
 
 
+# On NVIDIA, three stages keep loads a whole step ahead. With two, a load is issued at the bottom of
+# a loop and awaited at its top.
+#
 # Triton gives each warp 16 rows of a tile, and warps beyond that repeat each other's work. So the
 # short class has two warps, which also lets four times as many of its blocks share an SM.
-_SHORT = Tiles(32, 32, 32, 2, 1)
-_SHORT_WIDE = Tiles(16, 16, 16, 4, 1)
-_SHORT_64 = Tiles(32, 32, 32, 2, 3), Tiles(32, 32, 32, 2, 3)
-_SHORT_128 = Tiles(32, 32, 32, 2, 3), Tiles(32, 16, 32, 2, 3)
+_SHORT = Tiles(32, 32, 32, 2, 3)
+_SHORT_64 = _SHORT, _SHORT
+_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 3)
 _SHORT_256 = Tiles(32, 16, 32, 2, 3), Tiles(16, 16, 64, 4, 3)
 
 # By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
@@ -50,35 +52,32 @@ _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU
 _HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
     64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
     128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 3), Tiles(64, 32, 64, 4, 3)),
-    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 3), Tiles(32, 32, 64, 8, 3)),
+    256: Plan(*_SHORT_256, Tiles(128, 32, 256, 8, 3), Tiles(32, 32, 64, 8, 3)),
 }
+_BLACKWELL = _HOPPER | {256: _HOPPER[256]._replace(forward=Tiles(64, 32, 64, 4, 3))}
 _ROCM = {  # 64 KB, and warps of 64 lanes
-    64: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
-    128: Plan(_SHORT, _SHORT, Tiles(64, 64, 64, 4, 1), Tiles(64, 32, 64, 4, 1)),
-    256: Plan(_SHORT, _SHORT_WIDE, Tiles(64, 32, 64, 4, 1), Tiles(32, 16, 32, 4, 1)),
+    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2, 64)),
+    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
+    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 2), Tiles(32, 16, 64, 4, 2)),
 }
+_NARROW = Tiles(16, 16, 16, 4, 3)
 _FLOAT32 = {  # no tensor cores, on any GPU
-    64: Plan(
-        Tiles(32, 32, 32, 4, 1),
-        Tiles(32, 32, 32, 4, 1),
-        Tiles(32, 32, 32, 4, 1),
-        Tiles(32, 32, 32, 4, 1),
-    ),
-    128: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(32, 32, 32, 8, 1), Tiles(32, 16, 32, 8, 1)),
-    256: Plan(_SHORT_WIDE, _SHORT_WIDE, Tiles(16, 16, 16, 8, 1), Tiles(16, 16, 16, 8, 1)),
+    64: Plan(*[Tiles(32, 32, 32, 4, 3)] * 4),
+    128: Plan(_NARROW, _NARROW, Tiles(32, 32, 32, 8, 3), Tiles(32, 16, 32, 8, 3)),
+    256: Plan(*[Tiles(16, 16, 16, 8, 3), Tiles(16, 16, 16, 8, 2)] * 2),  # three would pass 99 KB
 }
-_BY_ARCH = {"sm_90": _HOPPER, "sm_100": _HOPPER}
+_BY_ARCH = {"sm_90": _HOPPER, "sm_100": _BLACKWELL}
 
 
 def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
-    if element_size == 4:
-        table = _FLOAT32
-    else:
-        table = _BY_ARCH.get(arch, _MMA) if arch.startswith("sm_") else _ROCM
-    plan = table[min(width for width in table if width >= head_size)]
-    if not arch.startswith("sm_"):  # with many slabs, ROCm's compiler does not finish
-        return Plan(*(tiles._replace(slab=max(tiles.slab, 64)) for tiles in plan))
-    return plan
+    on_nvidia = arch.startswith("sm_")
+    table = _FLOAT32 if element_size == 4 else _BY_ARCH.get(arch, _MMA) if on_nvidia else _ROCM
+    plan = table[min((dim for dim in table if dim >= head_size), default=MAX_HEAD_SIZE)]
+    if on_nvidia:
+        return plan
+    # With many slabs, ROCm's compiler does not finish. It prefetches into registers, so two stages
+    # are a step ahead there.
+    return Plan(*(tiles._replace(slab=max(tiles.slab, 64), stages=2) for tiles in plan))
 
 
 def alternatives(tiles: Tiles) -> list[Tiles]:

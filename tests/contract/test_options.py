@@ -110,6 +110,23 @@ def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
     isolation.require_same_bits(subject.run(inputs, layouts[0], **options), clean, "beside NaN")
 
 
+@beyond_cuda
+@pytest.mark.parametrize("length", [7, 70])
+def test_nan_in_a_document_with_one_empty_side_gives_zeros(subject, length):
+    offsets = [0, 5, 5, 5 + length], [0, 5, 5 + length, 5 + length]
+    inputs = subject.inputs(5 + length, 5 + length)
+    for x in inputs[:4]:
+        x[5:] = torch.nan
+    results = subject.run(inputs, offsets[0], cu_seqlens_k=offsets[1])
+    assert not any(results[name][5:].any() for name in ("out", "dq", "dk", "dv"))
+
+
+@beyond_cuda
+def test_trailing_padding_reads_no_slopes_of_its_own(subject):
+    slopes = torch.rand(2, subject.heads, device=subject.device)
+    matches_reference(subject, subject.inputs(20), [0, 5, 12], alibi_slopes=slopes)
+
+
 @pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (40, 0)}], ids=str)
 def test_cross_attention_sees_exactly_its_keys(subject, options):

@@ -287,13 +287,14 @@ def attention_backward(
 
     if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
         keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
+        start, stop = queries_of_tile(keys, document)
+        seen = keys.in_document & (start < stop)
         if SHAPE.short:
-            start, stop = queries_of_tile(keys, document)
             stop = tl.where(start < stop, document.q.length, start)  # the last step may overshoot
             fill_scratch(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
             tl.debug_barrier()
         d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
         d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
         d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
-        store_tile(d_k_cursor, keys, d_k_tile, keys.in_document, SHAPE.qk_dim)
-        store_tile(d_v_cursor, keys, d_v_tile, keys.in_document, SHAPE.v_dim)
+        store_tile(d_k_cursor, keys, d_k_tile, seen, SHAPE.qk_dim)
+        store_tile(d_v_cursor, keys, d_v_tile, seen, SHAPE.v_dim)

@@ -165,8 +165,8 @@ def at_least_one_step(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Loop bounds, in rows, for a range of tokens. An empty one gets a step past the document.
 
-    That step loads nothing and is fully masked. It is there because `ptxas` serialises every
-    `wgmma` in a kernel where a path leads around a pipelined loop.
+    That step loads nothing, and the caller stores zeros in place of its result. It is there because
+    `ptxas` serialises every `wgmma` in a kernel where a path leads around a pipelined loop.
     """
     first_row = tl.where(start < stop, start, span.length) * GROUP
     stop_row = tl.where(start < stop, stop * GROUP, first_row + 1)

@@ -53,7 +53,8 @@ def to_scores(
         derivative = 1 - capped * capped
     if scoring.slopes is not None:
         slopes = scoring.slopes + document.slot.to(tl.int64) * scoring.slopes_stride + first_head
-        slope = tl.load(slopes + queries.head) * LOG2_E
+        has_row = document.q.length > 0  # the padding after the last offset has none
+        slope = tl.load(slopes + queries.head, mask=has_row, other=0.0) * LOG2_E
         position = position_of(queries.first_token + queries.token, document)
         distance = along(position, Q_AXIS) - along(keys.first_token + keys.token, 1 - Q_AXIS)
         scores -= along(slope, Q_AXIS) * tl.abs(distance).to(tl.float32)

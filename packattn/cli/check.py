@@ -3,51 +3,59 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 
 from packattn.arguments import build_call
 from packattn.backends import BACKENDS, cuda
+from packattn.bench.workers import Failed, Worker
 from packattn.checks import checks_for
 from packattn.checks.subject import Subject
 from packattn.cli import environment
 
 # Between them: each dtype, both tuned head sizes, and groups of 1, 2 and 3 heads.
 _FORMS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
+_TIME_LIMIT = 600.0  # seconds for one check, with its compiles
+# A fault on these devices may hang its process, or leave it unable to check the next backend.
+_ISOLATED_DEVICES = ("cuda",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     environment.add_device_argument(parser)
     parser.add_argument(
-        "--backend", choices=BACKENDS, help="check only this one, and fail if it is not usable"
+        "--backend",
+        choices=BACKENDS,
+        help="check only this one, in this process, and fail if it is not usable",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     device = environment.find_device(arguments.device)
     print(environment.describe(device))
-    failures = 0
+    failures, isolate = 0, device.type in _ISOLATED_DEVICES and not arguments.backend
     for name in [arguments.backend] if arguments.backend else BACKENDS:
         if reason := BACKENDS[name].why_unusable(device):
             print(f"\n{name}: not usable: {reason}")
             failures += bool(arguments.backend)
             continue
         print(f"\n{name}: usable")
-        for line, failed in _check_backend(name, device):
-            print(f"  {line}", flush=True)
-            failures += failed
+        with Worker() if isolate else nullcontext() as worker:
+            for line, failed in _check_backend(name, device, worker):
+                print(f"  {line}", flush=True)
+                failures += failed
     print(f"\nFAILED: {failures} in all" if failures else "\nAll checks passed.")
     return 1 if failures else 0
 
 
-def _check_backend(name: str, device: torch.device) -> Iterator[tuple[str, bool]]:
-    if name == "cuda":
-        try:
-            cuda.probe_tma(device)
-        except RuntimeError as error:  # every later check would fail too, and less clearly
-            yield f"FAILED: {error}", True
-            return
+def _check_backend(
+    name: str, device: torch.device, worker: Worker | None
+) -> Iterator[tuple[str, bool]]:
+    if name == "cuda" and (fault := _fault(partial(cuda.probe_tma, device), worker)):
+        yield f"FAILED: {fault}", True  # every later check would fail too, and less clearly
+        return
     for dtype, dim, heads in _FORMS:
         subject = Subject(name, device, dtype, dim, heads)
         form = f"{str(dtype).removeprefix('torch.')}, head size {dim}"
@@ -55,9 +63,20 @@ def _check_backend(name: str, device: torch.device) -> Iterator[tuple[str, bool]
             yield f"{form:24} not covered: {reason}", False
             continue
         for title, check in checks_for(subject).items():
-            try:
-                check()
-            except Exception as error:  # a crash is a finding too, and the other checks go on
-                yield f"{form:24} {title:21} FAILED: {type(error).__name__}: {error}", True
-            else:
-                yield f"{form:24} {title:21} ok", False
+            fault = _fault(check, worker)
+            yield f"{form:24} {title:21} {f'FAILED: {fault}' if fault else 'ok'}", bool(fault)
+            if worker and worker.closed:
+                return
+
+
+def _fault(check: Callable[[], None], worker: Worker | None) -> str | None:
+    try:
+        if worker:
+            worker.call(check, time_limit=_TIME_LIMIT)
+        else:
+            check()
+    except Failed as failure:
+        return str(failure)
+    except Exception as error:  # a crash is a finding too, and the other checks go on
+        return f"{type(error).__name__}: {error}"
+    return None

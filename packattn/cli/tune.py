@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             print("Nothing was saved.")
             return 1
     winners = frozenset(form for form, times in seconds.items() if _fastest(times) == "cuda")
-    choice = Choice(winners, {} if "triton" in tuner.failed else plans)
+    choice = Choice(winners, {} if tuner.failed & {"triton", "timing"} else plans)
     path = tuning.save(target, choice, _evidence(device, tuner.verdicts, seconds))
     print(f"\n`auto` takes cuda for {len(winners)} of {len(FORMS)} forms. Saved in {path}")
     return bool(tuner.failed)

@@ -1,5 +1,7 @@
+import os
+
 from packattn.backends import BACKENDS
-from packattn.cli import main
+from packattn.cli import check, main
 
 
 def test_a_sound_machine_passes_and_hears_why_a_backend_is_out(capsys):
@@ -16,6 +18,19 @@ def test_a_wrong_backend_fails(capsys, monkeypatch):
     )
     assert main(["check", "--device", "cpu"]) == 1
     assert "FAILED: Mismatch: out" in capsys.readouterr().out
+
+
+def test_a_backend_that_takes_its_process_down_leaves_the_next_one_checked(capsys, monkeypatch):
+    real = check.checks_for
+    monkeypatch.setattr(check, "_ISOLATED_DEVICES", ["cpu"])
+    monkeypatch.setattr(BACKENDS["triton"], "why_unusable", lambda device: None)
+    monkeypatch.setattr(
+        check, "checks_for", lambda s: {"crash": os.abort} if s.backend == "triton" else real(s)
+    )
+    assert main(["check", "--device", "cpu"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("FAILED: its process ended with signal 6") == 1
+    assert printed.count(" ok\n") == 9
 
 
 def test_a_named_backend_that_is_not_usable_fails():

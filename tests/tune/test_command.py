@@ -86,7 +86,7 @@ def faults(monkeypatch):
         (["cuda"], 1, set(), FASTEST),
         (["triton"], 1, {64, 128}, None),
         (["cuda", "triton"], 1, set(), None),
-        (["timing"], 1, set(), FASTEST),
+        (["timing"], 1, set(), None),
         ([FASTEST], 0, {64}, SECOND),
         (["options"], 0, {64}, None),
     ],

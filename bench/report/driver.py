@@ -94,7 +94,8 @@ class Driver:
                 self.records[name] = {"status": status, "seconds": 0, "reason": reason}
                 self.say(f"{name:24} {status}: {reason}")
                 continue
-            self._jobs.append(job := Job(name, stage, scratch, self.log))
+            earlier = self.records.get(name, {}).get("result")
+            self._jobs.append(job := Job(name, stage, scratch, self.log, earlier))
             self.records[name] = job.record
             if stage.judges:
                 job.record["judges"] = stage.judges

@@ -20,9 +20,12 @@ _TAIL = 2000  # characters of a failed stage's output that go into the report
 class Job:
     """`record` is always fit to save: until the stage ends, it says that it was cut short."""
 
-    def __init__(self, name: str, stage: Stage, scratch: Path, log: TextIO) -> None:
-        self.name, self.stage, self._log = name, stage, log
+    def __init__(self, name: str, stage: Stage, scratch: Path, log: TextIO, earlier: Any) -> None:
+        """An `earlier` run's result stands until this run finishes, or has more to show."""
+        self.name, self.stage, self._log, self._earlier = name, stage, log, earlier
         self.record: dict[str, Any] = {"status": CUT_SHORT, "seconds": 0.0}
+        if earlier is not None:
+            self.record["result"] = earlier
         self.ended = False
         self._result, output = scratch / f"{name}.json", scratch / f"{name}.log"
         self._start, self._printed, self._logged = time.monotonic(), "", 0
@@ -59,6 +62,9 @@ class Job:
             self._guard.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
+        if status != CUT_SHORT:
+            self._earlier = None
+            self.record.pop("result", None)
         self._collect()
         self._output.close()
         result = self.record.get("result")
@@ -78,6 +84,8 @@ class Job:
         try:
             result = json.loads(self._result.read_text())
         except (OSError, json.JSONDecodeError):  # it has none yet
+            return False
+        if self._earlier is not None and len(str(result)) < len(str(self._earlier)):
             return False
         changed = result != self.record.get("result")
         self.record["result"] = result

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packattn.bench import results
+from packattn.bench.contenders import backend_of
 
 ROOT = Path(__file__).resolve().parents[2]
 CUT_SHORT = "cut short"
@@ -67,9 +68,17 @@ def failed_kernels(report: Report) -> dict[str, str]:
 
 
 def dropped_contenders(report: Report) -> set[str]:
-    """Those that hung, crashed or lost the device in the headline."""
-    cases = report["stages"].get("headline", {}).get("result", {}).get("cases", ())
-    return {name for case in cases for name, row in case["contenders"].items() if "dropped" in row}
+    """Those that hung, crashed or lost the device in the headline.
+
+    One of ours gets another chance once it passes its check: its build may only have been slow.
+    """
+    stages = report["stages"]
+    return {
+        name
+        for case in stages.get("headline", {}).get("result", {}).get("cases", ())
+        for name, row in case["contenders"].items()
+        if "dropped" in row and stages.get(f"check-{backend_of(name)}", {}).get("status") != "ok"
+    }
 
 
 def _dumps(value: Any, indent: str = "") -> str:

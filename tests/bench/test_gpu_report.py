@@ -69,6 +69,8 @@ def test_faults_and_sigterm_cost_no_other_contender_its_figures(tmp_path, monkey
         assert rows["sdpa-loop"]["status"] == "ok"
         assert all(cause in rows[name]["reason"] for name, cause in causes.items())
     assert saved.dropped_contenders(report) == set(causes)
+    report["stages"]["check-cuda"] = {"status": "ok"}
+    assert saved.dropped_contenders(report) == {"flash-attn-3"}
     assert 'planted.py", line' in (tmp_path / "rehearsal.log").read_text()
 
 
@@ -94,6 +96,17 @@ def test_the_deadline_keeps_a_stages_results_and_a_later_run_does_the_rest(
     status, records = run(stages, "--resume", str(tmp_path / "r.json"), folder=tmp_path / "next")
     assert (status, set(statuses(records).values()), runs.read_text()) == (0, {"ok"}, "ran")
     assert (tmp_path / "next" / "r.log").read_text().count(f"[slow] {'x' * 9000}\n") == 2
+
+
+def test_a_second_run_that_gets_less_far_keeps_the_first_runs_figures(run, tmp_path, monkeypatch):
+    late = tmp_path / "late"
+    monkeypatch.setattr(gpu_report, "time", SimpleNamespace(monotonic=lambda: 99 * late.exists()))
+    program = "import os, sys; open(sys.argv[1], 'w').write(sys.argv[2]); os.system(sys.argv[3])"
+    hang = f"touch {late}; sleep 600"
+    for written, then, kept in ("[1, 2]", hang, [1, 2]), ("[3]", hang, [1, 2]), ("[4]", "", [4]):
+        late.unlink(missing_ok=True)
+        records = run({"stage": python(program, RESULT, written, then)}, "--deadline", "60")[1]
+        assert records["stage"]["result"] == kept
 
 
 def test_results_of_other_code_are_never_mixed_in(run, tmp_path, monkeypatch, capsys):

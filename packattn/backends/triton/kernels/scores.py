@@ -53,8 +53,9 @@ def to_scores(
         derivative = 1 - capped * capped
     if scoring.slopes is not None:
         slopes = scoring.slopes + document.slot.to(tl.int64) * scoring.slopes_stride + first_head
-        has_row = document.q.length > 0  # the padding after the last offset has none
-        slope = tl.load(slopes + queries.head, mask=has_row, other=0.0) * LOG2_E
+        # False only for an empty document. The padding after the last offset has no slopes.
+        exists = queries.head < document.q.length * queries.group
+        slope = tl.load(slopes + queries.head, mask=exists, other=0.0) * LOG2_E
         position = position_of(queries.first_token + queries.token, document)
         distance = along(position, Q_AXIS) - along(keys.first_token + keys.token, 1 - Q_AXIS)
         scores -= along(slope, Q_AXIS) * tl.abs(distance).to(tl.float32)

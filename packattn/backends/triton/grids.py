@@ -15,7 +15,7 @@ from packattn.backends.triton.kernel import Kernel
 from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.forward import attention_forward
 from packattn.backends.triton.kernels.records import Pack, Shape
-from packattn.backends.triton.tiles import SHORT_LIMIT, Plan, plan_for
+from packattn.backends.triton.tiles import DELTA_COPIES, SHORT_LIMIT, Plan, plan_for
 
 # The interpreter has no GPU of its own, so it runs an A100's tiles.
 _INTERPRETED = Gpu("Triton's interpreter", "sm_80", multiprocessors=1, shared_memory=0)
@@ -113,6 +113,7 @@ def _classes(
         shape = Shape(
             group, qk_dim, v_dim, tiles.owned, tiles.step, tiles.dq_step or tiles.step,
             min(tiles.slab, widest), tiles.stages, short, SHORT_LIMIT,
+            recompute_limit=DELTA_COPIES * plan.backward.owned if is_backward else 0,
         )  # fmt: skip
         kernels.append(Kernel(function, shape, tiles))
     return kernels

@@ -11,10 +11,11 @@ thread has, so it comes last, when nothing else is live.
 
     dS = P * (dO V^T - delta),    delta = rowsum(dO * O) - dLSE
 
-Phase 2 needs delta for every query that sees its keys. In the short class each program works that
-out first, into a scratch copy of its own: the launch reads O and dO anyway, so this adds no traffic
-past the cache. A longer document would reread them too often. Its delta is stored once, by the
-programs of the short class's launch, which comes first and has nothing else to do there.
+Phase 2 needs delta for every query that sees its keys. In a document of up to `recompute_limit`
+tokens each program works that out first, into a scratch copy of its own: the launch reads O and dO
+anyway, so this adds no traffic past the cache. A longer document would reread them too often. Its
+delta is stored once, by the programs of the short class's launch, which comes first and has nothing
+else to do there.
 
 Delta stays out of phase 2's loop for a second reason. On sm_90, Triton 3.9 single-buffers a tile of
 dO that also feeds arithmetic, and refills it while `wgmma` is still reading it.
@@ -35,6 +36,7 @@ from packattn.backends.triton.kernels.documents import (
     make_tile,
     queries_of_tile,
     sees_a_key,
+    size_of,
 )
 from packattn.backends.triton.kernels.memory import (
     load_statistic,
@@ -91,6 +93,11 @@ def compute_delta(
 
 
 @triton.jit
+def recomputes_delta(document: Document, SHAPE: tl.constexpr) -> tl.tensor:
+    return size_of(document) <= SHAPE.recompute_limit
+
+
+@triton.jit
 def scratch_of(work: Work, queries: Tile) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of each row's LSE, negated and in base 2, and of its delta.
 
@@ -110,8 +117,9 @@ def fill_scratch(
     SHAPE: tl.constexpr,
     HAS_D_LSE: tl.constexpr,
 ) -> None:
-    for row in tl.range(first_row, stop_row, SHAPE.owned, num_stages=SHAPE.stages):
-        queries = make_tile(row, work.document.q, SHAPE.owned, SHAPE.group)
+    ROWS: tl.constexpr = SHAPE.owned if SHAPE.short else SHAPE.step  # as phase 2's stages hold
+    for row in tl.range(first_row, stop_row, ROWS, num_stages=SHAPE.stages):
+        queries = make_tile(row, work.document.q, ROWS, SHAPE.group)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
         lse_at, delta_at = scratch_of(work, queries)
         delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
@@ -186,7 +194,7 @@ def query_gradients(
     q = load_tile(work.q, queries, SHAPE.qk_dim, SHAPE.slab)
     d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)
     lse = load_statistic(work.lse, queries)
-    if SHAPE.short:
+    if SHAPE.short or recomputes_delta(document, SHAPE):
         delta = compute_delta(work, queries, d_out, SHAPE, HAS_D_LSE)
     else:
         delta = tl.load(scratch_of(work, queries)[1], mask=queries.in_document, other=0.0)
@@ -248,8 +256,8 @@ def attention_backward(
 
     heads = kv_heads * SHAPE.group
     first_head = kv_head * SHAPE.group
-    is_ours = in_size_class(document, SHAPE)
-    copy = tl.where(is_ours & SHAPE.short, tile, 0).to(tl.int64)
+    recomputes = recomputes_delta(document, SHAPE)
+    copy = tl.where(recomputes, tile, 0).to(tl.int64)
     work = Work(
         document,
         first_head,
@@ -266,11 +274,18 @@ def attention_backward(
     stop_piece = tile * SHAPE.group + tl.where(parts == 1, SHAPE.group, part)
     stop_piece = tl.minimum(stop_piece, tl.cdiv(document.q.extent * SHAPE.group, SHAPE.owned))
 
-    if ~is_ours:
-        if SHAPE.short:
+    if ~in_size_class(document, SHAPE):
+        if SHAPE.short and ~recomputes:
             first_row, stop_row = first_piece * SHAPE.owned, stop_piece * SHAPE.owned
             fill_scratch(work, first_row, stop_row, SHAPE, HAS_D_LSE)
         return
+
+    # Next to phase 2, this would share addresses with its loop, and make that spill.
+    if (part == 0) & recomputes:
+        keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
+        start, stop = queries_of_tile(keys, document)
+        stop = tl.where(start < stop, document.q.length, start)  # the last step may overshoot
+        fill_scratch(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
 
     d_q_cursor = open_contiguous(d_q, document.q, heads, first_head, SHAPE.qk_dim)
     for piece in range(first_piece, stop_piece):
@@ -288,13 +303,11 @@ def attention_backward(
     if (part == 0) & (tile * SHAPE.owned < document.kv.extent):
         keys = make_tile(tile * SHAPE.owned, document.kv, SHAPE.owned, 1)
         start, stop = queries_of_tile(keys, document)
-        seen = keys.in_document & (start < stop)
-        if SHAPE.short:
-            stop = tl.where(start < stop, document.q.length, start)  # the last step may overshoot
-            fill_scratch(work, start * SHAPE.group, stop * SHAPE.group, SHAPE, HAS_D_LSE)
-            tl.debug_barrier()
+        is_seen = start < stop
+        tl.debug_barrier()  # for the scratch
         d_k_tile, d_v_tile = key_gradients(work, keys, scoring, SHAPE)
         d_k_cursor = open_contiguous(d_k, document.kv, kv_heads, kv_head, SHAPE.qk_dim)
         d_v_cursor = open_contiguous(d_v, document.kv, kv_heads, kv_head, SHAPE.v_dim)
-        store_tile(d_k_cursor, keys, d_k_tile, seen, SHAPE.qk_dim)
-        store_tile(d_v_cursor, keys, d_v_tile, seen, SHAPE.v_dim)
+        live_keys = keys.in_document & is_seen
+        store_tile(d_k_cursor, keys, d_k_tile, live_keys, SHAPE.qk_dim)
+        store_tile(d_v_cursor, keys, d_v_tile, live_keys, SHAPE.v_dim)

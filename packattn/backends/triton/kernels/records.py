@@ -24,6 +24,7 @@ class Shape:
     stages: int  # of each loop's pipeline
     short: bool  # which size class of documents the launch serves
     short_limit: int  # the longest document in the short class
+    recompute_limit: int  # the longest whose backward recomputes delta
 
 
 class Strided(NamedTuple):

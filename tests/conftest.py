@@ -1,6 +1,7 @@
 """The `target` fixture: a test that takes it runs on every backend, wherever each can run.
 
-`@pytest.mark.targets(...)` narrows that, by backend ("cuda") or by level ("emulated"):
+`@pytest.mark.targets(...)` narrows that, by backend ("cuda"), by level ("emulated") or to one
+target ("triton-sm_80"):
 
     only=(...)      run on these alone
     without=(...)   leave these out; the `cuda` backend's refusals have a test of their own

@@ -24,7 +24,7 @@ class Target(NamedTuple):
         return f"{self.backend}-{self.arch or self.level}"
 
     def matches(self, *names):
-        return self.backend in names or self.level in names
+        return not {self.backend, self.level, str(self)}.isdisjoint(names)
 
     def subject(self, dtype=torch.bfloat16, dim=64, heads=2, kv_heads=1, v_dim=None):
         if self.level == "interpreted" and dtype == torch.bfloat16:

@@ -95,7 +95,7 @@ def test_sides_of_different_lengths(subject, queries, keys):
     matches_reference(subject, subject.inputs(queries[-1], keys[-1]), queries, cu_seqlens_k=keys)
 
 
-@beyond_cuda
+@pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize(("queries", "keys"), [(3, 60), (5, 200), (60, 3), (200, 5)], ids=str)
 def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
     subject, queries, keys
@@ -110,7 +110,7 @@ def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
     isolation.require_same_bits(subject.run(inputs, layouts[0], **options), clean, "beside NaN")
 
 
-@beyond_cuda
+@pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize("length", [7, 70])
 def test_nan_in_a_document_with_one_empty_side_gives_zeros(subject, length):
     offsets = [0, 5, 5, 5 + length], [0, 5, 5 + length, 5 + length]
@@ -121,7 +121,7 @@ def test_nan_in_a_document_with_one_empty_side_gives_zeros(subject, length):
     assert not any(results[name][5:].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@beyond_cuda
+@rare_form
 def test_trailing_padding_reads_no_slopes_of_its_own(subject):
     slopes = torch.rand(2, subject.heads, device=subject.device)
     matches_reference(subject, subject.inputs(20), [0, 5, 12], alibi_slopes=slopes)
@@ -168,7 +168,7 @@ OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens
 LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
 
 
-@beyond_cuda
+@pytest.mark.targets(without=["cuda"], slow=["triton-sm_80"])
 def test_random_combinations(target):
     # Two compiled forms between them hold every option.
     subsets = st.sets(st.sampled_from(OPTIONS))

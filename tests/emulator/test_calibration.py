@@ -88,6 +88,7 @@ def forms(statements):
     result = set()
     for statement in statements:
         form = re.sub(r"::(cta|cluster)|\.L[12]::\w+|\.(tile|nc|ca|cg|uni)\b", "", statement.opcode)
+        form = re.sub(r"(\.x\d)(\.trans)?(\.m8n8)", r"\3\1\2", form)  # CuTe's order, to PTX's
         if form.startswith("wgmma.mma_async"):
             in_registers = len(statement.operands[1].terms) > 1
             negates = any(operand.terms != ("1",) for operand in statement.operands[4:6])

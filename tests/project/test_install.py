@@ -18,7 +18,9 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "source", ["sdist", *(pytest.param(name, marks=pytest.mark.slow) for name in ("wheel", "git"))]
+)
 def test_an_installed_package_checks_and_benchmarks(repository, tmp_path, source):
     requirement, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if source != "git":

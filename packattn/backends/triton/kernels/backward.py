@@ -117,7 +117,8 @@ def fill_scratch(
     SHAPE: tl.constexpr,
     HAS_D_LSE: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = SHAPE.owned if SHAPE.short else SHAPE.step  # as phase 2's stages hold
+    # Half tiles keep the long class's stages within the shared memory that phase 2 takes anyway.
+    ROWS: tl.constexpr = SHAPE.owned if SHAPE.short or SHAPE.owned == 16 else SHAPE.owned // 2
     for row in tl.range(first_row, stop_row, ROWS, num_stages=SHAPE.stages):
         queries = make_tile(row, work.document.q, ROWS, SHAPE.group)
         d_out = load_tile(work.d_out, queries, SHAPE.v_dim, SHAPE.slab)

@@ -1,0 +1,46 @@
+"""The `--device` flag of every command and script."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+
+def default_name() -> str:
+    """A CUDA or ROCm GPU if there is one, or else the CPU."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def add_argument(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
+    parser.add_argument(
+        "--device",
+        default=default or default_name(),
+        help="such as cpu, cuda:1 or mps (default here: %(default)s)",
+    )
+
+
+def resolve(name: str | None = None) -> torch.device:
+    """The named device, or the default one. Raises `ValueError` if it cannot hold tensors.
+
+    A GPU gets its index and becomes the current device, on which some libraries always launch.
+    """
+    name = name or default_name()
+    try:
+        device = _open(name)
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch's varies with the type
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"--device {name} cannot be used: {reason}") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _open(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "meta":
+        raise RuntimeError("its tensors hold no data")
+    # The index is read from the name, because torch.device wraps it round at 128.
+    if device.type == "cuda" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise RuntimeError(f"torch sees {torch.cuda.device_count()} GPUs")
+    return torch.empty(0, device=device).device

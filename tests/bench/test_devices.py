@@ -1,0 +1,31 @@
+import argparse
+
+import pytest
+import torch
+
+from packattn import devices
+
+
+def test_the_default_is_the_gpu_if_there_is_one(monkeypatch):
+    for available, expected in ((True, "cuda"), (False, "cpu")):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda available=available: available)
+        parser = argparse.ArgumentParser()
+        devices.add_argument(parser)
+        assert parser.parse_args([]).device == expected
+    assert devices.resolve() == devices.resolve("cpu:0") == torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("gpu", "Expected one of"),
+        ("cuda:x", "Invalid device string"),
+        ("cuda:99", r"torch sees \d+ GPUs"),
+        ("cuda:256", r"torch sees \d+ GPUs"),
+        ("meta", "hold no data"),
+        ("hpu", "hpu"),
+    ],
+)
+def test_an_unusable_device_is_refused_in_one_line(name, reason):
+    with pytest.raises(ValueError, match=rf"\A--device {name} cannot be used: .*{reason}.*\Z"):
+        devices.resolve(name)

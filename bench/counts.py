@@ -31,7 +31,7 @@ class Counts(NamedTuple):
     launches: int
 
     @classmethod
-    def of(cls, launches: list[emulator.Launch]) -> Counts:
+    def of(cls, launches: list[emulator.LaunchRecord]) -> Counts:
         sums = (sum(getattr(launch, name) for launch in launches) for name in cls._fields[:-1])
         return cls(*sums, len(launches))
 
@@ -55,10 +55,10 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Answer]] = {
 }
 
 
-def make_case(workload: str, tokens: int, group: int, head_size: int = 128) -> Case:
+def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Case:
     """One key head: every count grows in step with their number."""
     lengths = tuple(workloads.lengths_of(workload, tokens))
-    return Case(workload, lengths, group, 1, head_size, torch.bfloat16, torch.device("cpu"))
+    return Case(workload, lengths, group, 1, head_dim, torch.bfloat16, torch.device("cpu"))
 
 
 def count(contender: str, case: Case, arch: str) -> Counts:

@@ -22,14 +22,14 @@ from emulator import extension
 from emulator.targets import TARGETS
 
 # One causal document, which is the most work that this many tokens can be.
-TOKENS, HEADS, HEAD_SIZE = 1024, 4, 128
+TOKENS, HEADS, HEAD_DIM = 1024, 4, 128
 BUDGET_SECONDS = 10
 REPEATS = 3
 
 
 def time_pass(backend: str, arch: str) -> tuple[float, int]:
     """The median seconds of processor time once everything is compiled, and the instructions."""
-    shape = TOKENS, HEADS, HEAD_SIZE
+    shape = TOKENS, HEADS, HEAD_DIM
     q, k, v = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
     seconds = []
     with emulator.gpu(arch) as gpu, extension.installed() if backend == "cuda" else nullcontext():
@@ -48,7 +48,7 @@ def main() -> int:
     parser.add_argument("--arch", nargs="+", choices=TARGETS, default=["sm_80", "sm_90"])
     args = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"{TOKENS} tokens, {HEADS} heads of {HEAD_SIZE}; the budget is {BUDGET_SECONDS} s")
+    print(f"{TOKENS} tokens, {HEADS} heads of {HEAD_DIM}; the budget is {BUDGET_SECONDS} s")
     slowest = 0.0
     for backend, arch in itertools.product(args.backend, args.arch):
         seconds, instructions = time_pass(backend, arch)

@@ -120,14 +120,14 @@ def prefetch_distance(loop: list[str]) -> float:
 
 
 def compile_kernels(
-    arch: str, dtype: torch.dtype, head_size: int, group: int = 1, **options: Any
+    arch: str, dtype: torch.dtype, head_dim: int, group: int = 1, **options: Any
 ) -> list[Kernel]:
     """The kernels of one forward and one backward call, with two key heads.
 
     With `return_lse=True`, the LSE gets a gradient too.
     """
-    q = torch.zeros(8, 2 * group, head_size, dtype=dtype, requires_grad=True)
-    k = torch.zeros(8, 2, head_size, dtype=dtype)
+    q = torch.zeros(8, 2 * group, head_dim, dtype=dtype, requires_grad=True)
+    k = torch.zeros(8, 2, head_dim, dtype=dtype)
     with _compile_only(arch) as kernels:
         results = packattn.attention(q, k, k, [0, 8], backend="triton", **options)
         torch.autograd.backward(results, results)
@@ -164,11 +164,9 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     args = parser.parse_args()
     print(f"Triton {triton.__version__}, {args.dtype}. Compiled, not run.")
-    for arch, head_size, group in itertools.product(args.arch, args.head_size, args.group):
-        for kernel in compile_kernels(arch, getattr(torch, args.dtype), head_size, group):
-            line = (
-                f"{arch:7} d={head_size:<3} G={group} {kernel.name:15} {tuple(kernel.tiles)!s:16}"
-            )
+    for arch, head_dim, group in itertools.product(args.arch, args.head_size, args.group):
+        for kernel in compile_kernels(arch, getattr(torch, args.dtype), head_dim, group):
+            line = f"{arch:7} d={head_dim:<3} G={group} {kernel.name:15} {tuple(kernel.tiles)!s:16}"
             line += f" shared {kernel.shared_memory:6}"
             if arch.startswith("sm_"):
                 loops = kernel.inner_loops

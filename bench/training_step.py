@@ -29,7 +29,7 @@ from packattn.bench.contenders import CONTENDERS
 from packattn.bench.contenders.base import Contender
 from packattn.layout import Layout
 
-HEAD_SIZE = 64
+HEAD_DIM = 64
 STEPS = 4  # whose documents are sorted together; a larger pool would leave a little less padding
 IGNORED = -100
 # Padding makes a batch of alpaca six times as large, and a padded token holds about 650 KB.
@@ -83,8 +83,8 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: list[Step]
 
 
 def backend_of_auto(heads: int, dtype: torch.dtype, device: torch.device) -> str:
-    x = torch.empty(1, heads, HEAD_SIZE, dtype=dtype, device=device)
-    chosen = choose("auto", build_call(x, x, x, [0, 1]))
+    x = torch.empty(1, heads, HEAD_DIM, dtype=dtype, device=device)
+    chosen = choose(build_call(x, x, x, [0, 1]))
     return next(name for name, backend in BACKENDS.items() if backend is chosen)
 
 
@@ -95,14 +95,14 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
         tokens //= 2
     lengths = workloads.lengths_of(workload, STEPS * tokens)
     size = -(-len(lengths) // STEPS)
-    heads = width // HEAD_SIZE
+    heads = width // HEAD_DIM
 
     def batches(documents: list[int]) -> list[list[int]]:
         return [documents[at : at + size] for at in range(0, len(documents), size)]
 
     def packed(name: str) -> list[Step]:
         cases = (
-            Case(workload, tuple(b), heads, heads, HEAD_SIZE, dtype, device)
+            Case(workload, tuple(b), heads, heads, HEAD_DIM, dtype, device)
             for b in batches(lengths)
         )
         return [packed_step(CONTENDERS[name](case), vocabulary) for case in cases]

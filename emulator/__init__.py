@@ -1,6 +1,6 @@
 """Runs compiled PTX on a CPU, more strictly than a GPU would. See docs/emulator.md."""
 
-from emulator.device import Device, Launch
+from emulator.device import EmulatedGpu, LaunchRecord
 from emulator.errors import (
     AccessError,
     AsyncError,
@@ -8,9 +8,9 @@ from emulator.errors import (
     DeviceAssertionError,
     EmulationError,
     LaunchError,
+    NotEmulatedError,
     RaceError,
     UndefinedError,
-    UnsupportedError,
 )
 from emulator.runtime import link
 from emulator.session import gpu
@@ -19,14 +19,14 @@ __all__ = [
     "AccessError",
     "AsyncError",
     "DeadlockError",
-    "Device",
     "DeviceAssertionError",
+    "EmulatedGpu",
     "EmulationError",
-    "Launch",
     "LaunchError",
+    "LaunchRecord",
+    "NotEmulatedError",
     "RaceError",
     "UndefinedError",
-    "UnsupportedError",
     "gpu",
     "link",
 ]

@@ -10,10 +10,10 @@ from itertools import compress
 
 from emulator import library, ptx, targets
 from emulator.errors import BY_CHECK, EmulationError, LaunchError
-from emulator.program import Buffer, Program
+from emulator.program import HostBuffer, Program
 
 Shape = tuple[int, int, int]
-Span = tuple[int, int]  # an address and a size
+Allocation = tuple[int, int]  # an address and a size
 
 # By bit, as `Counters::note` in native/machine.h sets them.
 _LAYOUTS = [
@@ -24,7 +24,7 @@ _LAYOUTS = [
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRecord:
     name: str
     grid: Shape
     block: Shape
@@ -44,11 +44,11 @@ class Launch:
 
 
 @dataclass
-class Device:
+class EmulatedGpu:
     target: targets.Target
     seed: int
     instruction_limit: int
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[LaunchRecord] = field(default_factory=list)
 
     def launch(
         self,
@@ -57,41 +57,41 @@ class Device:
         block: Shape,
         shared_bytes: int,
         arguments: Sequence[bytes],
-        allocations: Iterable[Span],
+        allocations: Iterable[Allocation],
         *,
         copies_need_fence: bool = True,
-    ) -> Launch:
+    ) -> LaunchRecord:
         """Runs `program` to its end. It may address `allocations` and its module's variables."""
         shared_bytes += program.static_shared_bytes
         if problem := self._refusal(program, grid, block, shared_bytes, arguments):
             raise LaunchError(f"{program.name}: {problem}")
         spans = _merged([*allocations, *((b.address, b.size) for b in program.globals.values())])
-        parameters = Buffer(program.parameter_bytes)
+        parameters = HostBuffer(program.parameter_bytes)
         for offset, argument in zip(program.parameter_offsets.values(), arguments, strict=True):
             parameters.write(offset, argument)
         reached = (ctypes.c_bool * (len(program.entry.body.statements) + 1))()
-        launch = library.Launch(
+        launch = library.NativeLaunch(
             grid,
             block,
             shared_bytes,
             program.local_bytes,
             _allotted(program.registers) or _most_registers(math.prod(block)),
             len(spans),
-            (library.Span * len(spans))(*(library.Span(*span) for span in spans)),
+            (library.NativeSpan * len(spans))(*(library.NativeSpan(*span) for span in spans)),
             (parameters.address, parameters.size),
             hash((self.seed, len(self.launches))),
             self.instruction_limit,
             copies_need_fence,
             reached,
         )
-        report = library.Report()
+        report = library.NativeReport()
         if not library.load().launch_kernel(program.handle, launch, ctypes.byref(report)):
             raise _error(program, report)
         instructions, flops, requested, touched, conflicts, met = report.counters
         counts = instructions, flops, requested, touched, conflicts
         layouts = frozenset(name for bit, name in enumerate(_LAYOUTS) if met >> bit & 1)
         self.launches.append(
-            Launch(program.name, grid, block, *counts, layouts, program, bytes(reached))
+            LaunchRecord(program.name, grid, block, *counts, layouts, program, bytes(reached))
         )
         return self.launches[-1]
 
@@ -139,9 +139,9 @@ def _most_registers(threads: int) -> int:
     return min(256, targets.REGISTER_FILE // (-(-threads // 128) * 128) // 8 * 8)
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
+def _merged(spans: Iterable[Allocation]) -> list[Allocation]:
     """Sorted, with those that overlap made one. Those that only touch stay apart."""
-    merged: list[Span] = []
+    merged: list[Allocation] = []
     for start, size in sorted(span for span in spans if span[1]):
         if merged and start < sum(merged[-1]):
             first, length = merged.pop()
@@ -150,7 +150,7 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def _error(program: Program, report: library.Report) -> EmulationError:
+def _error(program: Program, report: library.NativeReport) -> EmulationError:
     message = report.message.decode(errors="replace")
     if report.line:
         message = f"{report.place.decode()}: {message}\n  at {program.quote(report.line)}"

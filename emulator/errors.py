@@ -7,7 +7,7 @@ class EmulationError(RuntimeError):
     """The kernel, or its launch, did something that a GPU does not promise to survive."""
 
 
-class UnsupportedError(EmulationError):
+class NotEmulatedError(EmulationError):
     """Valid PTX, perhaps, but outside the subset that is emulated."""
 
 
@@ -41,7 +41,7 @@ class DeviceAssertionError(EmulationError):
 
 # In the order of `Check` in native/fault.h.
 BY_CHECK = (
-    UnsupportedError,
+    NotEmulatedError,
     AccessError,
     RaceError,
     DeadlockError,

@@ -15,11 +15,11 @@ from emulator import build
 ENCODED_TERM = struct.Struct("QqIbB??")
 
 
-class Span(ctypes.Structure):
+class NativeSpan(ctypes.Structure):
     _fields_ = (("start", c_uint64), ("size", c_uint64))
 
 
-class Launch(ctypes.Structure):
+class NativeLaunch(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
@@ -27,8 +27,8 @@ class Launch(ctypes.Structure):
         ("local_bytes", c_uint32),
         ("registers", c_uint32),
         ("allocation_count", c_uint32),
-        ("allocations", POINTER(Span)),
-        ("parameters", Span),
+        ("allocations", POINTER(NativeSpan)),
+        ("parameters", NativeSpan),
         ("seed", c_uint64),
         ("instruction_limit", c_uint64),
         ("copies_need_fence", c_bool),
@@ -36,7 +36,7 @@ class Launch(ctypes.Structure):
     )
 
 
-class Report(ctypes.Structure):
+class NativeReport(ctypes.Structure):
     _fields_ = (
         ("counters", c_uint64 * 6),
         ("check", c_int),
@@ -54,7 +54,7 @@ def load() -> ctypes.CDLL:
         (library.create_kernel, c_void_p, c_uint32),
         (library.destroy_kernel, None, c_void_p),
         (library.append_instruction, c_bool, c_void_p, c_char_p, c_char_p, c_int, c_uint32),
-        (library.launch_kernel, c_bool, c_void_p, POINTER(Launch), POINTER(Report)),
+        (library.launch_kernel, c_bool, c_void_p, POINTER(NativeLaunch), POINTER(NativeReport)),
     )
     for function, result, *arguments in signatures:
         function.restype, function.argtypes = result, arguments

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from emulator import binaries, library, ptx
-from emulator.errors import UnsupportedError
+from emulator.errors import NotEmulatedError
 
 SHARED_START = 1024  # kSharedStart in native/shared_memory.h
 
@@ -24,7 +24,7 @@ _CONSTANTS = {
 }
 
 
-class Buffer:
+class HostBuffer:
     """Host memory that a kernel can address."""
 
     def __init__(self, size: int, initial: bytes = b"") -> None:
@@ -39,7 +39,7 @@ class Buffer:
 class Program:
     """A kernel that is ready to launch. `registers` is ptxas's count for a thread, if known."""
 
-    def __init__(self, entry: ptx.Entry, registers: int = 0) -> None:
+    def __init__(self, entry: ptx.PtxEntry, registers: int = 0) -> None:
         self.entry, self.name, self.registers = entry, binaries.demangled(entry.name), registers
         body = entry.body
         used = {term for s in body.statements for operand in s.operands for term in operand.terms}
@@ -52,7 +52,9 @@ class Program:
         shared_offsets, self.static_shared_bytes = _lay_out(shared)
         local_offsets, self.local_bytes = _lay_out(v for v in variables if v.space == "local")
         self.globals = {
-            v.name: Buffer(v.size, v.initial) for v in variables if v.space in ("global", "const")
+            v.name: HostBuffer(v.size, v.initial)
+            for v in variables
+            if v.space in ("global", "const")
         }
         self._symbols = {
             **self.parameter_offsets,
@@ -85,7 +87,7 @@ class Program:
                 refused.setdefault(statement.opcode, statement.line)
         if refused:
             lines = "".join(f"\n  {self.quote(line)}" for line in refused.values())
-            raise UnsupportedError(f"{self.name}: cannot emulate {', '.join(refused)}{lines}")
+            raise NotEmulatedError(f"{self.name}: cannot emulate {', '.join(refused)}{lines}")
         return handle
 
     def _lowered(self, statement: ptx.Statement) -> ptx.Statement:
@@ -116,7 +118,7 @@ class Program:
         try:
             return self._symbols[name] if name in self._symbols else ptx.number(name)
         except ValueError:
-            raise UnsupportedError(
+            raise NotEmulatedError(
                 f"{self.name}: cannot emulate {name}\n  {self.quote(statement.line)}"
             ) from None
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import NamedTuple
 
-from emulator.errors import UnsupportedError
+from emulator.errors import NotEmulatedError
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
@@ -63,16 +63,16 @@ class Body:
     variables: list[Variable] = field(default_factory=list)
 
 
-class Module:
+class PtxModule:
     def __init__(self, text: str) -> None:
         self.text = _COMMENT.sub(lambda m: m[1] or "\n" * m[0].count("\n"), text)
         target = re.search(r"\.target\s+(sm_\w+)", self.text)
         if target is None:
-            raise UnsupportedError("the text has no .target directive, so it is not PTX")
+            raise NotEmulatedError("the text has no .target directive, so it is not PTX")
         self.target = target[1]
         files = re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', self.text)
         self.files = {number: PurePath(path).name for number, path in files}
-        self.entries = {match[1]: Entry(self, match) for match in _ENTRY.finditer(self.text)}
+        self.entries = {match[1]: PtxEntry(self, match) for match in _ENTRY.finditer(self.text)}
 
     @cached_property
     def variables(self) -> list[Variable]:
@@ -82,10 +82,10 @@ class Module:
         return " ".join(self.text.split("\n", number)[number - 1].split())
 
 
-class Entry:
+class PtxEntry:
     """One kernel. Its body is parsed on first use, because a module can hold dozens."""
 
-    def __init__(self, module: Module, header: re.Match[str]) -> None:
+    def __init__(self, module: PtxModule, header: re.Match[str]) -> None:
         self.module, self.name, self._start = module, header[1], header.end()
         self.parameters = [_variable(text) for text in (header[2] or "").split(",") if text.strip()]
         self.directives = {  # "reqntid": (128,)
@@ -135,7 +135,7 @@ class Entry:
             line += text.count("\n", counted, match.start(kind))
             counted, position = match.start(kind), match.end()
             yield kind, match[kind], line
-        raise UnsupportedError(f"{self.name}: cannot parse the PTX after line {line}")
+        raise NotEmulatedError(f"{self.name}: cannot parse the PTX after line {line}")
 
 
 def number(text: str) -> int:
@@ -146,7 +146,7 @@ def number(text: str) -> int:
 def _statement(text: str, line: int, origin: str, scopes: tuple[dict[str, str], ...]) -> Statement:
     match = _INSTRUCTION.fullmatch(text)
     if match is None:
-        raise UnsupportedError(f"cannot parse PTX line {line}: {text}")
+        raise NotEmulatedError(f"cannot parse PTX line {line}: {text}")
     names = {name: unique for scope in scopes for name, unique in scope.items()}
     names |= {f"!{name}": f"!{unique}" for name, unique in names.items()}
     operands = []
@@ -169,7 +169,7 @@ def _registers(text: str) -> Iterator[tuple[str, int]]:
 def _variable(text: str) -> Variable:
     match = _VARIABLE.fullmatch(text.strip())
     if match is None:
-        raise UnsupportedError(f"cannot parse the declaration {text.strip()!r}")
+        raise NotEmulatedError(f"cannot parse the declaration {text.strip()!r}")
     width = int(match["bits"]) // 8
     count = 1 if match["count"] is None else int(match["count"] or 0)
     values = [number(value.strip()) for value in (match["values"] or "").split(",") if value]

@@ -33,8 +33,8 @@ from unittest import mock
 import torch
 
 from emulator import binaries, build, ptx, targets, tensor_map
-from emulator.device import Device, Span
-from emulator.errors import AccessError, EmulationError, LaunchError, UnsupportedError
+from emulator.device import Allocation, EmulatedGpu
+from emulator.errors import AccessError, EmulationError, LaunchError, NotEmulatedError
 from emulator.program import Program
 
 _MAX_DYNAMIC_SHARED_MEMORY, _SHARED_MEMORY_CARVEOUT = 8, 9  # of cudaFuncAttribute
@@ -44,13 +44,13 @@ _MAX_DYNAMIC_SHARED_MEMORY, _SHARED_MEMORY_CARVEOUT = 8, 9  # of cudaFuncAttribu
 class _Context:
     """What the runtime knows during one `emulator.gpu` block."""
 
-    device: Device
+    device: EmulatedGpu
     storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = field(
         default_factory=weakref.WeakValueDictionary
     )
     errors: list[Exception] = field(default_factory=list)
 
-    def allocations(self) -> list[Span]:
+    def allocations(self) -> list[Allocation]:
         return [(storage.data_ptr(), storage.nbytes()) for storage in self.storages.values()]
 
 
@@ -69,7 +69,7 @@ def link(objects: Iterable[Path], name: str = "kernels.so") -> Path:
 
 
 @contextmanager
-def attached(device: Device) -> Iterator[None]:
+def attached(device: EmulatedGpu) -> Iterator[None]:
     context, data_ptr = _Context(device), torch.Tensor.data_ptr
 
     def recording_data_ptr(tensor: torch.Tensor) -> int:
@@ -92,7 +92,7 @@ class _Library:
     """The kernels of one shared library, and the functions of `Host` in cudart/runtime.cpp."""
 
     def __init__(self, path: Path) -> None:
-        self._modules = [ptx.Module(text) for text in binaries.embedded_ptx(path)]
+        self._modules = [ptx.PtxModule(text) for text in binaries.embedded_ptx(path)]
         self._registers = binaries.register_counts(path) if self._modules else {}
         self._programs: dict[tuple[str, str], Program] = {}
         self._opted_in: dict[tuple[str, str], int] = {}
@@ -112,7 +112,7 @@ class _Library:
         try:
             library = ctypes.CDLL(str(path))
         except OSError as error:
-            raise UnsupportedError(f"the emulator's CUDA runtime is not enough: {error}") from None
+            raise NotEmulatedError(f"the emulator's CUDA runtime is not enough: {error}") from None
         library.emulator_connect(
             (c_void_p * len(self._callbacks))(*(ctypes.cast(f, c_void_p) for f in self._callbacks))
         )
@@ -176,7 +176,7 @@ class _Library:
                 )
             self._opted_in[program.name, target.arch] = value
         elif attribute != _SHARED_MEMORY_CARVEOUT:
-            raise UnsupportedError(f"cudaFuncSetAttribute: attribute {attribute} is not emulated")
+            raise NotEmulatedError(f"cudaFuncSetAttribute: attribute {attribute} is not emulated")
 
 
 def _get_attribute(context: _Context, value: Any, attribute: int) -> None:
@@ -184,7 +184,7 @@ def _get_attribute(context: _Context, value: Any, attribute: int) -> None:
     major, minor = divmod(target.capability, 10)
     known = {16: target.multiprocessors, 75: major, 76: minor, 97: target.shared_memory}
     if attribute not in known:
-        raise UnsupportedError(f"cudaDeviceGetAttribute: attribute {attribute} is not emulated")
+        raise NotEmulatedError(f"cudaDeviceGetAttribute: attribute {attribute} is not emulated")
     value[0] = known[attribute]
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from emulator import runtime
-from emulator.device import Device
+from emulator.device import EmulatedGpu
 from emulator.errors import EmulationError
 from emulator.targets import TARGETS, Target
 from emulator.triton_driver import TritonDriver
@@ -18,7 +18,7 @@ from packattn.backends import gpu as packattn_gpu
 
 
 @contextmanager
-def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator[Device]:
+def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator[EmulatedGpu]:
     """Within the block, GPU kernels on CPU tensors are compiled for `arch` and emulated.
 
     `seed` chooses the order of blocks and warps. A block that runs more than `instruction_limit`
@@ -28,7 +28,7 @@ def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator
         raise ValueError(f"arch must be one of {', '.join(TARGETS)}, not {arch!r}")
     if triton.knobs.runtime.interpret:
         raise EmulationError("with TRITON_INTERPRET set, Triton compiles no PTX to emulate")
-    device = Device(TARGETS[arch], seed, instruction_limit)
+    device = EmulatedGpu(TARGETS[arch], seed, instruction_limit)
     with (
         mock.patch.object(triton.runtime.driver, "_active", TritonDriver(device)),
         mock.patch.object(packattn_gpu, "driver", _Driver(device.target)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from emulator.errors import LaunchError, UnsupportedError
+from emulator.errors import LaunchError, NotEmulatedError
 
 # `TensorMap` in native/bulk_copy.cpp.
 _LAYOUT = struct.Struct("8sQQ5Q5Q5HBB?cB")
@@ -31,7 +31,7 @@ def encode(
 ) -> bytes:
     """Axes go from the innermost out. `strides` are in bytes and leave out the innermost."""
     if not 0 <= data_type < len(_TYPES) or not 0 <= swizzle < len(_SWIZZLE_SPANS):
-        raise UnsupportedError(f"tensor map: data type {data_type} with swizzle {swizzle}")
+        raise NotEmulatedError(f"tensor map: data type {data_type} with swizzle {swizzle}")
     kind, bits = _TYPES[data_type][0], int(_TYPES[data_type][1:])
     rank, span = len(sizes), _SWIZZLE_SPANS[swizzle]
     _require(1 <= rank <= 5, f"the rank is {rank}, and must be from 1 to 5")
@@ -53,7 +53,7 @@ def encode(
     )
     _require(not fill or kind in "hBf", "only a floating-point tensor can be filled with NaN")
     if interleave or any(n != 1 for n in element_strides) or (swizzle and row < span):
-        raise UnsupportedError(
+        raise NotEmulatedError(
             "tensor map: interleaving, element strides and rows shorter than the swizzle's span"
         )
 

@@ -15,8 +15,8 @@ from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.runtime.cache import get_cache_manager
 
 from emulator import binaries, ptx, targets, tensor_map
-from emulator.device import Device, Span
-from emulator.errors import LaunchError, UnsupportedError
+from emulator.device import Allocation, EmulatedGpu
+from emulator.errors import LaunchError, NotEmulatedError
 from emulator.program import Program
 
 _SCALARS = {"fp32": "f", "f32": "f", "fp64": "d", "fp16": "e"}
@@ -27,7 +27,7 @@ _FENCES_COPIES = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 class TritonDriver:
     """Serves as `triton.runtime.driver.active`, and as its `utils`."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: EmulatedGpu) -> None:
         self.device, self.utils, self.launcher_cls = device, self, _Launcher
 
     def get_current_target(self) -> Any:
@@ -37,7 +37,7 @@ class TritonDriver:
         """Triton keeps compiled kernels by device, so each target needs an index of its own."""
         return 1000 + self.device.target.capability
 
-    def get_current_stream(self, device: int | None = None) -> Device:
+    def get_current_stream(self, device: int | None = None) -> EmulatedGpu:
         """Triton hands this to the launcher, which outlives any one emulated device."""
         return self.device
 
@@ -61,12 +61,12 @@ class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self._types, self._metadata = tuple(source.signature.values()), metadata
 
-    def __call__(self, x: int, y: int, z: int, device: Device, *rest: Any) -> None:
+    def __call__(self, x: int, y: int, z: int, device: EmulatedGpu, *rest: Any) -> None:
         metadata = self._metadata
         if x * y * z == 0:  # as Triton's own launcher does
             return
         if metadata.num_ctas > 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
-            raise UnsupportedError(f"{metadata.name}: clusters and scratch memory are not emulated")
+            raise NotEmulatedError(f"{metadata.name}: clusters and scratch memory are not emulated")
         program = _program(metadata.hash, metadata.name)
         descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
         # The function, two sets of metadata and two hooks come before the kernel's arguments.
@@ -89,7 +89,7 @@ class _Launcher:
 def _program(key: str, name: str) -> Program:
     files = get_cache_manager(key).get_group(f"{name[:150]}.json")
     text, cubin = (Path(files[f"{name[:150]}.{suffix}"]) for suffix in ("ptx", "cubin"))
-    entry = ptx.Module(text.read_text()).entries[name]
+    entry = ptx.PtxModule(text.read_text()).entries[name]
     return Program(entry, binaries.register_counts(cubin)[name, ""])
 
 
@@ -109,7 +109,7 @@ def _flattened(types: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[i
 
 def _tensor_map(descriptor: Any, facts: dict[str, Any] | None) -> bytes:
     if facts is None:
-        raise UnsupportedError("tensor descriptors are emulated only where they become TMA")
+        raise NotEmulatedError("tensor descriptors are emulated only where they become TMA")
     return tensor_map.encode(
         TMA_DTYPE_DEVICE_TO_HOST[facts["elem_type"]],
         descriptor.base.data_ptr(),
@@ -125,7 +125,7 @@ def _packed(value: int | bytes, size: int) -> bytes:
     return value if isinstance(value, bytes) else value.to_bytes(size, "little", signed=value < 0)
 
 
-def _allocations(value: Any) -> Iterator[Span]:
+def _allocations(value: Any) -> Iterator[Allocation]:
     """A kernel may address the storage of the tensors that it was given, and no other."""
     if isinstance(value, torch.Tensor):
         yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()

@@ -36,7 +36,7 @@ def tune_once(device: torch.device) -> None:
 def chosen_backend(device: torch.device, heads: int, dim: int) -> str:
     """What `auto` takes for causal attention in bfloat16."""
     x = torch.empty(1, heads, dim, dtype=torch.bfloat16, device=device)
-    chosen = backends.choose("auto", build_call(x, x, x, [0, 1]))
+    chosen = backends.choose(build_call(x, x, x, [0, 1]))
     return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
 
 

@@ -2,7 +2,7 @@
 
 from packattn.api import attention, reference_attention
 from packattn.layout import Layout
-from packattn.leaks import verify
+from packattn.model_check import verify
 from packattn.sdpa import packed, scaled_dot_product_attention
 
 __all__ = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -11,13 +11,56 @@ from torch import Tensor
 from packattn import ops, prefixes
 from packattn.arguments import build_call, check_rank
 from packattn.backends import BACKENDS
-from packattn.backends.protocol import Call
-from packattn.layout import Boundaries, Layout
+from packattn.backends.call import Call, SupportedOptions
+from packattn.layout import Boundaries, Layout, segments_of
 from packattn.reference import dense_attention
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 BACKEND_NAMES = ("auto", *BACKENDS, "reference")
 
+_REFERENCE_SUPPORTS = SupportedOptions(
+    "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+)  # fmt: skip
 
+
+class ReferenceKeywords(TypedDict, total=False):
+    """For type checkers: the keywords of `reference_attention`, apart from `return_lse`."""
+
+    cu_seqlens_k: Boundaries | None
+    causal: bool
+    scale: float | None
+    window: Sequence[int] | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dropout_p: float
+
+
+class AttentionKeywords(ReferenceKeywords, total=False):
+    """Likewise, for `attention`."""
+
+    deterministic: bool
+    backend: str
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: Literal[False] = False, **keywords: Unpack[AttentionKeywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: Literal[True], **keywords: Unpack[AttentionKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: bool, **keywords: Unpack[AttentionKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
     k: Tensor,
@@ -35,41 +78,59 @@ def attention(
     return_lse: bool = False,
     deterministic: bool = True,
     backend: str = "auto",
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each document of a pack, and never between documents.
 
     Args:
-        q: `[tokens, heads, dim]`, with any strides.
-        k: `[tokens, kv_heads, dim]`. Each key head serves `heads // kv_heads` query heads in a row.
-        v: `[tokens, kv_heads, v_dim]`.
+        q: `[tokens, heads, head_dim]`, with any strides.
+        k: `[tokens, kv_heads, head_dim]`. With GQA, each KV head serves `heads // kv_heads`
+            consecutive query heads.
+        v: `[tokens, kv_heads, head_dim_v]`.
         cu_seqlens: A `Layout`, or the offsets `[0, end of document 0, end of document 1, ...]` as
             a list or an integer tensor. Tokens past the last offset are padding.
-        cu_seqlens_k: The keys' boundaries, if they differ from the queries'. A document's last
-            query then stands at its last key.
-        causal: Whether keys after the query are hidden. This holds whatever `window` says.
-        scale: Multiplies the products. The default is `dim ** -0.5`.
+        cu_seqlens_k: The keys' boundaries, if they differ from the queries'. Masks then align
+            bottom-right: a document's last query has the position of its last key.
+        causal: Masks the keys after each query, whatever `window` says.
+        scale: The softmax scale, which multiplies QK^T. The default is `head_dim ** -0.5`.
         window: `(left, right)`: how many keys a query sees on each side of itself; -1 is all.
         softcap: Turns each score `s` into `softcap * tanh(s / softcap)`.
         alibi_slopes: `[heads]` or `[documents, heads]`. Subtracts `slope * distance` from scores.
-        sinks: `[heads]`. One more score in each softmax, with no value. It gets a gradient.
-        dropout_p: The share of weights to drop, drawn from torch's generator. Pass 0 to evaluate.
-        return_lse: Also return the log of each softmax's denominator, as float32
-            `[heads, tokens]`. Gradients flow through it.
+        sinks: `[heads]`. Attention sinks: a learned logit in each softmax, with no value.
+        dropout_p: Dropout on the probabilities, from torch's generator. Pass 0 to evaluate.
+        return_lse: Also return each row's log-sum-exp, as float32 `[heads, tokens]`.
+            Gradients flow through it.
         deterministic: False allows a faster backward whose rounding varies from run to run.
         backend: "auto", "cuda", "triton", "torch" or "reference". Only "auto" falls back.
 
     Returns:
-        `[tokens, heads, v_dim]`, or that and the LSE. Padding, and a query that sees no key, get
-        an output of 0 and an LSE of minus infinity.
+        `[tokens, heads, head_dim_v]`, or that and the LSE. Padding, and a query that sees no key,
+        get an output of 0 and an LSE of minus infinity.
     """
     check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, dim]")
-    out, lse = run(
-        q, k, v, cu_seqlens, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks,
-        dropout_p, deterministic, backend,
+    call = build_call(
+        q, k, v, cu_seqlens, cu_seqlens_k=cu_seqlens_k, causal=causal, scale=scale, window=window,
+        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, dropout_p=dropout_p,
+        deterministic=deterministic, backend=backend,
     )  # fmt: skip
+    out, lse = _dispatch(call, cu_seqlens)
     return (out, lse) if return_lse else out
 
 
+@overload
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: Literal[False] = False, **keywords: Unpack[ReferenceKeywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: Literal[True], **keywords: Unpack[ReferenceKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, *,
+    return_lse: bool, **keywords: Unpack[ReferenceKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def reference_attention(
     q: Tensor,
     k: Tensor,
@@ -85,7 +146,7 @@ def reference_attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` on a dense mask, in plain torch, to check results against.
 
     It computes in float32, or in float64 if given that. Its memory is quadratic in tokens.
@@ -98,36 +159,24 @@ def reference_attention(
 
 
 def run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Boundaries,
-    cu_seqlens_k: Boundaries | None = None,
-    causal: bool = True,
-    scale: float | None = None,
-    window: Sequence[int] | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool = True,
-    backend: str = "auto",
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Boundaries, **keywords: Unpack[AttentionKeywords]
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. This is `attention` for the package's own adapters.
 
-    It also takes `[rows, length, heads, dim]`, in place. Offsets then index `rows * length`.
+    It also reads `[rows, length, heads, head_dim]` in place. Offsets then index `rows * length`.
     """
-    check_backend(backend)
-    call = build_call(
-        q, k, v, cu_seqlens, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks,
-        dropout_p, deterministic,
-    )  # fmt: skip
-    if isinstance(cu_seqlens, Layout) and (shared := cu_seqlens._prefixes) is not None:
-        call = prefixes.own_call(call, shared)
-        if backend == "reference":
-            return dense(call, shared.parents.to(q.device))
-        return prefixes.attend(call, shared, backend)
-    return dense(call) if backend == "reference" else ops.attend(call, backend)
+    return _dispatch(build_call(q, k, v, cu_seqlens, **keywords), cu_seqlens)
+
+
+def _dispatch(call: Call, cu_seqlens: Boundaries) -> tuple[Tensor, Tensor]:
+    check_backend(call.backend)
+    shared = segments_of(cu_seqlens).prefixes if isinstance(cu_seqlens, Layout) else None
+    if shared is None:
+        return dense(call) if call.backend == "reference" else ops.attend(call)
+    call = prefixes.self_attention_call(call, shared)
+    if call.backend == "reference":
+        return dense(call, shared.parents.to(call.q.device))
+    return prefixes.attend(call, shared)
 
 
 def check_backend(backend: str) -> None:
@@ -138,12 +187,15 @@ def check_backend(backend: str) -> None:
 def dense(
     call: Call, parents: Tensor | None = None, precise: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
+    """`call` on the dense reference, computed in the dtype `precise`."""
+    if reason := _REFERENCE_SUPPORTS.why_refused(call):
+        raise ValueError(f"backend='reference' cannot run this call: {reason}")
     q, k, v = (x.flatten(0, -3) for x in (call.q, call.k, call.v))
-    q_slots = call.q_offsets, call.q_used
-    kv_slots = q_slots if call.kv_offsets is None else (call.kv_offsets, call.kv_used)
+    q_segments = call.cu_seqlens_q, call.seqused_q
+    kv_segments = q_segments if call.cu_seqlens_k is None else (call.cu_seqlens_k, call.seqused_k)
     with torch.autocast(q.device.type, enabled=False):
         out, lse = dense_attention(
-            q, k, v, *q_slots, *kv_slots, scale=call.scale,
+            q, k, v, q_segments, kv_segments, scale=call.scale,
             window=(call.window_left, call.window_right), softcap=call.softcap,
             alibi_slopes=call.alibi_slopes, sinks=call.sinks, dropout_p=call.dropout_p,
             parents=parents, precise=precise,

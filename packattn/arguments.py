@@ -11,8 +11,9 @@ from torch import Tensor
 
 from packattn import ops
 from packattn.backends import dropout
-from packattn.backends.protocol import Call, token_count
-from packattn.layout import Boundaries, Layout
+from packattn.backends.call import Call
+from packattn.backends.protocol import token_count
+from packattn.layout import Boundaries, Layout, segments_of
 from packattn.offsets import MAX_TOKENS, as_offsets_tensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -23,6 +24,7 @@ def build_call(
     k: Tensor,
     v: Tensor,
     cu_seqlens: Boundaries,
+    *,
     cu_seqlens_k: Boundaries | None = None,
     causal: bool = True,
     scale: float | None = None,
@@ -32,17 +34,18 @@ def build_call(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = True,
+    backend: str = "auto",
 ) -> Call:
     """q, k and v are known to be tensors, all `[tokens, ...]` or all `[rows, length, ...]`."""
     q, k, v = _autocast(q, k, v)
     _check_inputs(q, k, v, cu_seqlens_k is not None)
-    q_offsets, q_used = _slots(cu_seqlens, q, "cu_seqlens")
-    kv_offsets = kv_used = None
+    q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
+    kv_offsets = seqused_k = None
     if cu_seqlens_k is not None:
         for boundaries in cu_seqlens, cu_seqlens_k:
-            if isinstance(boundaries, Layout) and boundaries._prefixes is not None:
+            if isinstance(boundaries, Layout) and segments_of(boundaries).prefixes is not None:
                 raise ValueError("cu_seqlens_k cannot be used with shared prefixes")
-        kv_offsets, kv_used = _slots(cu_seqlens_k, k, "cu_seqlens_k")
+        kv_offsets, seqused_k = _segments(cu_seqlens_k, k, "cu_seqlens_k")
         if kv_offsets.shape != q_offsets.shape:
             raise ValueError(
                 f"cu_seqlens_k must have as many entries as cu_seqlens, {q_offsets.shape[0]}, "
@@ -68,22 +71,37 @@ def build_call(
     seed = dropout.draw_seed(q.device) if dropout_p else None
     left, right = (-1, -1) if window is None else _window(window)
     return Call(
-        q, k, v, q_offsets, q_used, kv_offsets, kv_used, alibi_slopes, sinks, seed,
-        scale, left, 0 if causal else right, softcap, dropout_p, bool(deterministic),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        q_offsets,
+        seqused_q=seqused_q,
+        cu_seqlens_k=kv_offsets,
+        seqused_k=seqused_k,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_seed=seed,
+        scale=scale,
+        window_left=left,
+        window_right=0 if causal else right,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        deterministic=bool(deterministic),
+        backend=backend,
+    )
 
 
-def check_rank(tensors: dict[str, Tensor], rank: int, form: str) -> None:
+def check_rank(tensors: dict[str, Tensor], rank: int, axes: str) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.ndim != rank:
-            raise ValueError(f"{name} must be {form}, got shape {list(x.shape)}")
+            raise ValueError(f"{name} must be {axes}, got shape {list(x.shape)}")
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA's rule: under autocast, every float but float64 goes to the autocast dtype."""
-    kind = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type  # that one is slow
+    kind = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type  # .type is slow
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return q, k, v
     dtype = torch.get_autocast_dtype(kind)
@@ -104,14 +122,14 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
     *k_tokens, kv_heads, k_dim = k.shape
     *v_tokens, v_heads, v_dim = v.shape
     if k_dim != dim:
-        raise ValueError(f"k must have the head size of q, {dim}, got {k_dim}")
+        raise ValueError(f"k must have the head dim of q, {dim}, got {k_dim}")
     if v_tokens != k_tokens or v_heads != kv_heads:
         raise ValueError(
             f"v must have the tokens and heads of k, {[*k_tokens, kv_heads]}, "
             f"got {[*v_tokens, v_heads]}"
         )
     if dim == 0 or v_dim == 0:
-        raise ValueError("q, k and v must have a head size of at least 1, got 0")
+        raise ValueError("q, k and v must have a head dim of at least 1, got 0")
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"the heads of q must be a positive multiple of the heads of k, got {heads} and "
@@ -124,7 +142,8 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
         )
 
 
-def _slots(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
+def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
+    """`cu_seqlens` and `seqused` on the device of `x`, checked against its tokens."""
     *rows, row_length, _, _ = x.shape
     tokens = rows[0] * row_length if rows else row_length
     if tokens > MAX_TOKENS:
@@ -132,14 +151,15 @@ def _slots(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor
     if not isinstance(boundaries, Layout):
         return ops.own_offsets(as_offsets_tensor(boundaries, name), None, x, tokens, name), None
 
-    offsets, used, device = boundaries._offsets, boundaries._used, x.device
-    if torch.compiler.is_compiling() or offsets.device != device:
-        offsets = ops.own_offsets(offsets, used, x, tokens, name)
-        return offsets, None if used is None else used.to(device)
-    if (fit := (tokens, row_length)) not in boundaries._fits:
-        ops.own_offsets(offsets, used, x, tokens, name)
-        boundaries._fits.add(fit)
-    return offsets, used
+    segments, device = segments_of(boundaries), x.device
+    cu_seqlens, seqused = segments.cu_seqlens, segments.seqused
+    if torch.compiler.is_compiling() or cu_seqlens.device != device:
+        cu_seqlens = ops.own_offsets(cu_seqlens, seqused, x, tokens, name)
+        return cu_seqlens, None if seqused is None else seqused.to(device)
+    if (size := (tokens, row_length)) not in segments.checked_sizes:
+        ops.own_offsets(cu_seqlens, seqused, x, tokens, name)
+        segments.checked_sizes.add(size)
+    return cu_seqlens, seqused
 
 
 def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]]) -> Tensor:

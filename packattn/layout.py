@@ -1,4 +1,8 @@
-"""Where the documents of a pack lie."""
+"""Where the documents of a pack lie.
+
+Users see `Layout`. The rest of the package reads one through `segments_of`, and builds one from
+offsets that it has checked itself with `build_layout`.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +20,40 @@ from packattn.offsets import (
     as_offsets_tensor,
     check_offsets,
     require,
-    slot_of_each_token,
 )
 
-Device: TypeAlias = "torch.device | str | int"
+DeviceLike: TypeAlias = "torch.device | str | int"
 
 
 class Prefixes(NamedTuple):
     """What the responses of each group see besides themselves."""
 
     queries: Layout  # a group's responses, taken as one document
-    keys: Layout  # its prefix, in the same slot
-    parents: Tensor  # int64 [slots]: the slot of each response's prefix, and -1 for a prefix
+    keys: Layout  # its prefix, in the same segment
+    parents: Tensor  # int64 [segments]: the segment of each response's prefix, and -1 for a prefix
     longest: int  # prefix and one response together
+
+    def parent_of(self, segment: Tensor) -> Tensor:
+        """-1 for a prefix, and for the padding after the last segment."""
+        return F.pad(self.parents, (0, 1), value=-1)[segment]
+
+
+class Segments(NamedTuple):
+    """What a `Layout` holds. The tensors are its own, so nothing may write to them."""
+
+    cu_seqlens: Tensor  # int32 [segments + 1]
+    seqused: Tensor | None  # int32 [segments], 0 for padding; None if no segment is padding
+    shape: tuple[int, ...] | None  # of the ids that it was built from
+    prefixes: Prefixes | None
+    checked_sizes: set[tuple[int, int]]  # each (tokens, row length) that it is known to fit
+
+    def locate_tokens(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each token: its segment, its position there, and whether it is in a document."""
+        token = torch.arange(tokens, device=self.cu_seqlens.device)
+        segment = torch.searchsorted(self.cu_seqlens.long(), token, right=True) - 1
+        position = token - self.cu_seqlens[segment]
+        lengths = self.cu_seqlens.diff() if self.seqused is None else self.seqused
+        return segment, position, position < F.pad(lengths, (0, 1))[segment]
 
 
 class Layout:
@@ -36,16 +61,12 @@ class Layout:
 
     A layout is immutable and owns its tensors, so it is checked once however many layers use it.
 
-    Tokens are divided into consecutive slots. A slot holds a document, or a run of padding that
-    lies before one. Tokens after the last slot are padding too.
+    Tokens are divided into consecutive segments. A segment holds a document, or a run of padding
+    that lies before one. Tokens after the last segment are padding too.
     """
 
-    __slots__ = ("_fits", "_offsets", "_prefixes", "_shape", "_used")
-    _offsets: Tensor  # int32 [slots + 1]
-    _used: Tensor | None  # int32 [slots], 0 for padding; None if there is no padding slot
-    _shape: tuple[int, ...] | None  # of the ids that it was built from
-    _prefixes: Prefixes | None
-    _fits: set[tuple[int, int]]  # each (tokens, row length) that it has been checked against
+    __slots__ = ("_segments",)
+    _segments: Segments
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
@@ -66,14 +87,14 @@ class Layout:
         )
         offsets = F.pad(counts.cumsum(0), (1, 0))
         require(offsets[-1:] <= MAX_TOKENS, "lengths must add up to fewer than 2^31 tokens")
-        return _build(offsets)
+        return build_layout(offsets)
 
     @classmethod
     def from_cu_seqlens(cls, offsets: Sequence[int] | Tensor) -> Layout:
         """Document `d` is tokens `offsets[d] : offsets[d + 1]`. The offsets are copied."""
         tensor = as_offsets_tensor(offsets, "cu_seqlens")
         check_offsets(tensor, None, MAX_TOKENS, MAX_TOKENS, "cu_seqlens")
-        return _build(tensor)
+        return build_layout(tensor)
 
     @classmethod
     def from_position_ids(cls, ids: Any, *, max_documents: int | None = None) -> Layout:
@@ -84,7 +105,7 @@ class Layout:
         ids = _as_ids(ids, "position_ids")
         starts = torch.ones_like(ids, dtype=torch.bool)
         starts[..., 1:] = ids.diff() != 1
-        return _build(_offsets_of(starts.flatten(), _bound(max_documents)), None, ids.shape)
+        return build_layout(_offsets_of(starts.flatten(), _bound(max_documents)), None, ids.shape)
 
     @classmethod
     def from_segment_ids(cls, ids: Any, *, max_documents: int | None = None) -> Layout:
@@ -106,16 +127,16 @@ class Layout:
             found = (starts & real).sum()
             require(found[None] <= bound, f"the ids hold more than max_documents={bound} documents")
         if not flat.numel():
-            return _build(flat.new_zeros(1), None, ids.shape)
+            return build_layout(flat.new_zeros(1), None, ids.shape)
 
-        # The last slot ends at the last real token, and what follows needs no slot.
+        # The last segment ends at the last real token, and what follows needs no segment.
         index = torch.arange(len(flat), device=flat.device)
         end = ((index + 1) * real).max()
         offsets = _offsets_of(starts & (index < end), None if bound is None else 2 * bound)
         offsets = torch.minimum(offsets, end)
-        used = offsets.diff() * real[offsets[:-1].clamp(max=len(flat) - 1)]
-        gapless = flat.device.type == "cpu" and bound is None and bool(used.all())
-        return _build(offsets, None if gapless else used, ids.shape)
+        seqused = offsets.diff() * real[offsets[:-1].clamp(max=len(flat) - 1)]
+        gapless = flat.device.type == "cpu" and bound is None and bool(seqused.all())
+        return build_layout(offsets, None if gapless else seqused, ids.shape)
 
     @classmethod
     def from_groups(cls, groups: Iterable[tuple[int, Iterable[int]]]) -> Layout:
@@ -125,8 +146,8 @@ class Layout:
         """
         lengths: list[int] = []
         parents: list[int] = []
-        queries, keys = [0], [0]  # two slots to a group: one to skip the prefix, one to attend
-        used: list[tuple[int, int]] = []
+        queries, keys = [0], [0]  # two segments to a group: one to skip the prefix, one to attend
+        seqused: list[tuple[int, int]] = []
         longest = 0
         for index, group in enumerate(groups):
             prefix, responses = _as_group(group, f"groups[{index}]")
@@ -135,40 +156,41 @@ class Layout:
             lengths += [prefix, *responses]
             queries += [start + prefix, start + prefix + total]
             keys += [start, start + prefix + total]
-            used += [(0, 0), (total, prefix)]
+            seqused += [(0, 0), (total, prefix)]
             longest = max(longest, prefix + max(responses, default=0))
         own = cls.from_lengths(lengths)
         with torch.inference_mode(False), torch.device("cpu"):
-            q_used, kv_used = torch.tensor(used).view(-1, 2).unbind(1)
+            seqused_q, seqused_k = torch.tensor(seqused).view(-1, 2).unbind(1)
             prefixes = Prefixes(
-                _build(torch.tensor(queries), q_used),
-                _build(torch.tensor(keys), kv_used),
+                build_layout(torch.tensor(queries), seqused_q),
+                build_layout(torch.tensor(keys), seqused_k),
                 torch.tensor(parents, dtype=torch.int64),
                 longest,
             )
-        return _assemble(own._offsets, None, None, prefixes, set())
+        return _assemble(own._segments.cu_seqlens, None, None, prefixes, set())
 
     @property
     def cu_seqlens(self) -> Tensor:
-        """A copy of the slots' offsets, as int32 `[slots + 1]`.
+        """A copy of the segments' offsets, as int32 `[segments + 1]`.
 
         Code that sees only these takes padding between documents for a document of its own.
         """
-        if self._prefixes is not None:
+        if self._segments.prefixes is not None:
             raise ValueError(
                 "offsets cannot express shared prefixes, so this layout has no cu_seqlens; "
                 "pass the Layout itself"
             )
-        return self._offsets.clone()
+        return self._segments.cu_seqlens.clone()
 
     @property
     def lengths(self) -> Tensor:
-        """The length of the document in each slot, as int32 `[slots]`. Padding has length 0."""
-        return self._offsets.diff() if self._used is None else self._used.clone()
+        """The real tokens of each segment, as int32 `[segments]`. Padding has length 0."""
+        cu_seqlens, seqused = self._segments.cu_seqlens, self._segments.seqused
+        return cu_seqlens.diff() if seqused is None else seqused.clone()
 
     @property
     def device(self) -> torch.device:
-        return self._offsets.device
+        return self._segments.cu_seqlens.device
 
     def position_ids(self, tokens: int | None = None) -> Tensor:
         """Each token's position in its document, as int64, and 0 in padding.
@@ -176,13 +198,16 @@ class Layout:
         The result is `[tokens]` if that is given. Otherwise it has the shape of the ids that the
         layout came from, or else ends with the last document, which on a GPU takes a sync.
         """
+        segments = self._segments
         if tokens is not None:
-            check_offsets(self._offsets, self._used, tokens, tokens, "cu_seqlens")
-        shape = (tokens,) if tokens is not None else self._shape or (int(self._offsets[-1]),)
-        count = torch.Size(shape).numel()
-        slot, position, real = slot_of_each_token(self._offsets, self._used, count)
-        if self._prefixes is not None:
-            position += F.pad(self._offsets.diff(), (0, 1))[self._parent_of(slot, self._prefixes)]
+            check_offsets(segments.cu_seqlens, segments.seqused, tokens, tokens, "cu_seqlens")
+            shape: tuple[int, ...] = (tokens,)
+        else:
+            shape = segments.shape or (int(segments.cu_seqlens[-1]),)
+        segment, position, real = segments.locate_tokens(torch.Size(shape).numel())
+        if segments.prefixes is not None:
+            lengths = F.pad(segments.cu_seqlens.diff(), (0, 1))
+            position += lengths[segments.prefixes.parent_of(segment)]
         return (position * real).view(shape)
 
     def target_indices(self) -> tuple[Tensor, Tensor]:
@@ -191,15 +216,16 @@ class Layout:
         Every token but a document's first is a target. With shared prefixes, a prefix's last token
         is the source for the first token of each response. On a GPU this syncs.
         """
-        tokens = int(self._offsets[-1])
+        segments = self._segments
+        tokens = int(segments.cu_seqlens[-1])
         targets = self.position_ids(tokens).nonzero()[:, 0]
-        if self._prefixes is None:
+        if segments.prefixes is None:
             return targets - 1, targets
-        slot, position, _ = slot_of_each_token(self._offsets, self._used, tokens)
-        prefix_stop = self._offsets[self._parent_of(slot[targets], self._prefixes) + 1]
+        segment, position, _ = segments.locate_tokens(tokens)
+        prefix_stop = segments.cu_seqlens[segments.prefixes.parent_of(segment[targets]) + 1]
         return torch.where(position[targets] == 0, prefix_stop, targets) - 1, targets
 
-    def to(self, device: Device, *, non_blocking: bool = False) -> Layout:
+    def to(self, device: DeviceLike, *, non_blocking: bool = False) -> Layout:
         # A copy to the host must land before anyone reads it.
         non_blocking = non_blocking and self.device.type == "cpu"
         return self._moved(lambda x: x.to(device, non_blocking=non_blocking))
@@ -211,66 +237,71 @@ class Layout:
     def validate(self, tokens: int | None = None) -> None:
         """Raise `ValueError`, naming the entry, if the offsets are bad or pass `tokens`. Syncs."""
         limit = MAX_TOKENS if tokens is None else tokens
-        used = None if self._used is None else self._used.cpu()
-        check_offsets(self._offsets.cpu(), used, limit, limit, "cu_seqlens")
+        on_host = self.to("cpu")._segments
+        check_offsets(on_host.cu_seqlens, on_host.seqused, limit, limit, "cu_seqlens")
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Layout:
+        cu_seqlens, seqused, shape, prefixes, checked_sizes = self._segments
         with torch.inference_mode(False):
-            offsets = move(self._offsets)
-            if offsets is self._offsets:
+            moved = move(cu_seqlens)
+            if moved is cu_seqlens:
                 return self
-            used = None if self._used is None else move(self._used)
-            prefixes = self._prefixes
+            seqused = None if seqused is None else move(seqused)
             if prefixes is not None:
                 queries, keys, parents, longest = prefixes
                 prefixes = Prefixes(queries._moved(move), keys._moved(move), move(parents), longest)
-        return _assemble(offsets, used, self._shape, prefixes, set(self._fits))
-
-    @staticmethod
-    def _parent_of(slot: Tensor, prefixes: Prefixes) -> Tensor:
-        return F.pad(prefixes.parents, (0, 1), value=-1)[slot]
+        return _assemble(moved, seqused, shape, prefixes, set(checked_sizes))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Layout is immutable; build a new one")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _assemble, (self._offsets, self._used, self._shape, self._prefixes, set())
+        return _assemble, tuple(self._segments._replace(checked_sizes=set()))
 
     def __repr__(self) -> str:
-        slots = len(self._offsets) - 1
-        if self._prefixes is not None:
-            return f"Layout({slots} prefixes and responses, device='{self.device}')"
-        if self.device.type != "cpu" or slots > 16:
-            return f"Layout({slots} slots, device='{self.device}')"
-        lengths = "" if self._used is None else f", lengths={self._used.tolist()}"
-        return f"Layout(cu_seqlens={self._offsets.tolist()}{lengths})"
+        segments = self._segments
+        count = len(segments.cu_seqlens) - 1
+        if segments.prefixes is not None:
+            return f"Layout({count} prefixes and responses, device='{self.device}')"
+        if self.device.type != "cpu" or count > 16:
+            return f"Layout({count} segments, device='{self.device}')"
+        lengths = "" if segments.seqused is None else f", lengths={segments.seqused.tolist()}"
+        return f"Layout(cu_seqlens={segments.cu_seqlens.tolist()}{lengths})"
 
 
 Boundaries: TypeAlias = Layout | Tensor | Sequence[int]
 
 
-def _build(offsets: Tensor, used: Tensor | None = None, shape: torch.Size | None = None) -> Layout:
+def segments_of(layout: Layout) -> Segments:
+    return layout._segments
+
+
+def build_layout(
+    cu_seqlens: Tensor, seqused: Tensor | None = None, shape: torch.Size | None = None
+) -> Layout:
+    """From copies of these, unchecked. With `shape`, they must fit a batch of that shape."""
     # Autograd cannot save a tensor that was made in inference mode.
     with torch.inference_mode(False):
-        offsets = offsets.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
-        used = None if used is None else used.to(torch.int32, copy=True).contiguous()
+        cu_seqlens = cu_seqlens.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+        seqused = None if seqused is None else seqused.to(torch.int32, copy=True).contiguous()
     if shape is None:
-        return _assemble(offsets, used, None, None, set())
+        return _assemble(cu_seqlens, seqused, None, None, set())
     tokens = shape.numel()
-    return _assemble(offsets, used, tuple(shape), None, {(tokens, tokens), (tokens, shape[-1])})
+    checked_sizes = {(tokens, tokens), (tokens, shape[-1])}
+    return _assemble(cu_seqlens, seqused, tuple(shape), None, checked_sizes)
 
 
 def _assemble(
-    offsets: Tensor,
-    used: Tensor | None,
+    cu_seqlens: Tensor,
+    seqused: Tensor | None,
     shape: tuple[int, ...] | None,
     prefixes: Prefixes | None,
-    fits: set[tuple[int, int]],
+    checked_sizes: set[tuple[int, int]],
 ) -> Layout:
-    """Pickles name this function and its arguments, so both have to stay."""
+    """Pickles name this function and `Prefixes`, so both stay, with their arguments in order."""
     layout = object.__new__(Layout)
-    for name, value in zip(Layout.__slots__, (fits, offsets, prefixes, shape, used), strict=True):
-        object.__setattr__(layout, name, value)
+    segments = Segments(cu_seqlens, seqused, shape, prefixes, checked_sizes)
+    object.__setattr__(layout, "_segments", segments)
     return layout
 
 
@@ -305,9 +336,11 @@ def _bound(max_documents: int | None) -> int | None:
     return max_documents
 
 
-def _offsets_of(starts: Tensor, slots: int | None) -> Tensor:
-    """Where `starts` is true, then its length. With `slots`, empty ones make up that number."""
-    if slots is None:
+def _offsets_of(starts: Tensor, segments: int | None) -> Tensor:
+    """Where `starts` is true, then its length. With `segments`, empty ones make up that number."""
+    if segments is None:
         return F.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts))
-    require(starts.sum()[None] <= slots, f"the ids hold more than max_documents={slots} documents")
-    return torch.searchsorted(starts.cumsum(0), torch.arange(1, slots + 2, device=starts.device))
+    require(
+        starts.sum()[None] <= segments, f"the ids hold more than max_documents={segments} documents"
+    )
+    return torch.searchsorted(starts.cumsum(0), torch.arange(1, segments + 2, device=starts.device))

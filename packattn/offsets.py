@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from packattn.torch_private import assert_async
 
 MAX_TOKENS = 2**31 - 1
 
@@ -50,14 +51,14 @@ def as_offsets_tensor(values: Any, name: str) -> Tensor:
 def require(holds: Tensor, rule: str, detail: Callable[[int], str] | None = None) -> None:
     """Raise `ValueError` about the first false entry. On a GPU, assert there and do not wait."""
     if holds.device.type == "cuda":
-        torch._assert_async(holds.all(), f"packattn: {rule}")
+        assert_async(holds.all(), f"packattn: {rule}")
     elif holds.device.type != "meta" and not holds.all():
         first = int(holds.logical_not().nonzero()[0])
         raise ValueError(rule if detail is None else f"{rule}, but {detail(first)}")
 
 
 def check_offsets(
-    offsets: Tensor, used: Tensor | None, tokens: int, row_length: int, name: str
+    offsets: Tensor, seqused: Tensor | None, tokens: int, row_length: int, name: str
 ) -> None:
     """Offsets rise from 0 to at most `tokens`, and no document crosses the end of a row."""
 
@@ -71,20 +72,9 @@ def check_offsets(
     )
     require(offsets <= tokens, f"{name} must not pass the number of tokens, {tokens}", entry)
     if 0 < row_length < tokens:
-        lengths = stops - starts if used is None else used
+        lengths = stops - starts if seqused is None else seqused
         require(
             starts % row_length + lengths <= row_length,
             f"a document must not cross the end of a row of {row_length} tokens",
             lambda i: f"{entry(i)} and {entry(i + 1)}",
         )
-
-
-def slot_of_each_token(
-    offsets: Tensor, used: Tensor | None, tokens: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: its slot, its position there, and whether it is in a document."""
-    token = torch.arange(tokens, device=offsets.device)
-    slot = torch.searchsorted(offsets.long(), token, right=True) - 1
-    position = token - offsets[slot]
-    lengths = F.pad(offsets.diff() if used is None else used, (0, 1))
-    return slot, position, position < lengths[slot]

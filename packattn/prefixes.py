@@ -17,18 +17,24 @@ import torch
 from torch import Tensor
 
 from packattn.arguments import build_call
-from packattn.backends.protocol import Call
+from packattn.backends.call import DIFFERENTIABLE, Call, SupportedOptions
 from packattn.layout import Prefixes
 
+# The kernels measure distance within a segment, so ALiBi, and a window that binds, would be wrong.
+_SUPPORTS = SupportedOptions(
+    "scale", "window_left", "window_right", "softcap", "sinks", "dropout_p", "dropout_seed",
+    "deterministic",
+)  # fmt: skip
 
-def own_call(call: Call, prefixes: Prefixes) -> Call:
-    """Call 1. The kernels measure distances within a slot, so options that need one are refused."""
+
+def self_attention_call(call: Call, prefixes: Prefixes) -> Call:
+    """Call 1, or an error if an option of `call` cannot be split over the two."""
     if call.window_right != 0:
         raise ValueError(
             "shared prefixes need causal=True: a prefix that sees its response cannot be shared"
         )
-    if call.alibi_slopes is not None:
-        raise ValueError("alibi_slopes cannot be used with shared prefixes; repeat the prefix")
+    if reason := _SUPPORTS.why_refused(call):
+        raise ValueError(f"the layout has shared prefixes, so {reason}; repeat the prefix")
     if call.window_left >= 0 and call.window_left < prefixes.longest - 1:
         raise ValueError(
             f"with shared prefixes, window must cover a prefix and its response, here "
@@ -37,26 +43,24 @@ def own_call(call: Call, prefixes: Prefixes) -> Call:
     return call._replace(window_left=-1)
 
 
-def attend(own: Call, prefixes: Prefixes, backend: str) -> tuple[Tensor, Tensor]:
+def attend(own: Call, prefixes: Prefixes) -> tuple[Tensor, Tensor]:
     shared = build_call(
-        own.q, own.k, own.v, prefixes.queries, prefixes.keys, False, own.scale, None, own.softcap,
-        None, None, own.dropout_p, own.deterministic,
+        own.q, own.k, own.v, prefixes.queries, cu_seqlens_k=prefixes.keys, causal=False,
+        scale=own.scale, softcap=own.softcap, dropout_p=own.dropout_p,
+        deterministic=own.deterministic, backend=own.backend,
     )  # fmt: skip
-    results: tuple[Tensor, Tensor] = _Merged.apply(  # type: ignore[no-untyped-call]
-        own.q, own.k, own.v, own.sinks, _rest(own), _rest(shared), backend
+    results: tuple[Tensor, Tensor] = _MergedAttention.apply(  # type: ignore[no-untyped-call]
+        own.q, own.k, own.v, own.sinks, _constants(own), _constants(shared)
     )
     return results
 
 
-_SINKS = Call._fields.index("sinks")
+def _constants(call: Call) -> dict[str, Any]:
+    """The fields that get no gradient."""
+    return {name: getattr(call, name) for name in Call._fields if name not in DIFFERENTIABLE}
 
 
-def _rest(call: Call) -> tuple[Any, ...]:
-    """What lies between v and the sinks, and what follows them."""
-    return tuple(call[3:_SINKS]), tuple(call[_SINKS + 1 :])
-
-
-class _Merged(torch.autograd.Function):
+class _MergedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -64,29 +68,28 @@ class _Merged(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        own: tuple[Any, ...],
-        shared: tuple[Any, ...],
-        backend: str,
+        own: dict[str, Any],
+        shared: dict[str, Any],
     ) -> tuple[Tensor, Tensor]:
         forward = torch.ops.packattn.flash_attn_forward
-        own_out, own_lse = forward(q, k, v, *own[0], sinks, *own[1], backend)
-        shared_out, shared_lse = forward(q, k, v, *shared[0], None, *shared[1], backend)
+        own_out, own_lse = forward(*Call(q, k, v, sinks=sinks, **own))
+        shared_out, shared_lse = forward(*Call(q, k, v, **shared))
         lse = torch.logaddexp(own_lse, shared_lse)
         share = torch.where(shared_lse == -torch.inf, 0.0, torch.sigmoid(shared_lse - own_lse))
         share = share.T.reshape(*q.shape[:-1], 1)
         out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), share)
-        if out.dtype != q.dtype:  # compiled by torch 2.11, an idle cast here loses the gradient
+        if out.dtype != q.dtype:  # compiled by torch 2.11, a no-op cast here loses the gradient
             out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.rest = own, shared, backend
+        ctx.constants = own, shared
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        own, shared, backend = ctx.rest
+        own, shared = ctx.constants
         backward = torch.ops.packattn.flash_attn_backward
-        first = backward(out, lse, d_out, d_lse, q, k, v, *own[0], sinks, *own[1], backend)
-        second = backward(out, lse, d_out, d_lse, q, k, v, *shared[0], None, *shared[1], backend)
+        first = backward(out, lse, d_out, d_lse, *Call(q, k, v, sinks=sinks, **own))
+        second = backward(out, lse, d_out, d_lse, *Call(q, k, v, **shared))
         d_q, d_k, d_v = (first[i] + second[i] for i in range(3))
-        return d_q, d_k, d_v, None if sinks is None else first[3], None, None, None
+        return d_q, d_k, d_v, None if sinks is None else first[3], None, None

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class _Tokens(NamedTuple):
-    slot: Tensor
+class _TokenLabels(NamedTuple):
+    segment: Tensor
     from_end: Tensor  # 0 for a document's last token, -1 for the one before, and so on
     real: Tensor
 
@@ -23,10 +23,8 @@ def dense_attention(
     q: Tensor,  # [tokens, heads, dim]
     k: Tensor,
     v: Tensor,
-    q_offsets: Tensor,
-    q_used: Tensor | None,
-    kv_offsets: Tensor,
-    kv_used: Tensor | None,
+    q_segments: tuple[Tensor, Tensor | None],  # cu_seqlens and seqused
+    kv_segments: tuple[Tensor, Tensor | None],
     *,
     scale: float,
     window: tuple[int, int],
@@ -34,23 +32,28 @@ def dense_attention(
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
     dropout_p: float,
-    parents: Tensor | None = None,  # [slots]: another slot that each slot sees whole, or -1
+    parents: Tensor
+    | None = None,  # [segments]: another segment that each segment sees whole, or -1
     precise: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, computed in `precise`: by default float32, or float64 for float64."""
-    queries = _label(q_offsets, q_used, q.shape[0])
-    keys = _label(kv_offsets, kv_used, k.shape[0])
+    queries = _label(*q_segments, q.shape[0])
+    keys = _label(*kv_segments, k.shape[0])
     ahead = keys.from_end[None, :] - queries.from_end[:, None]  # documents align at their ends
     mask = (
-        (queries.slot[:, None] == keys.slot[None, :]) & queries.real[:, None] & keys.real[None, :]
+        (queries.segment[:, None] == keys.segment[None, :])
+        & queries.real[:, None]
+        & keys.real[None, :]
     )
     if window[0] >= 0:
         mask = mask & (ahead >= -window[0])
     if window[1] >= 0:
         mask = mask & (ahead <= window[1])
     if parents is not None:
-        mask = mask | (F.pad(parents, (0, 1), value=-1)[queries.slot, None] == keys.slot[None, :])
-    blind = ~mask.any(1)
+        mask = mask | (
+            F.pad(parents, (0, 1), value=-1)[queries.segment, None] == keys.segment[None, :]
+        )
+    sees_no_key = ~mask.any(1)
 
     dtype, group = q.dtype, q.shape[1] // k.shape[1]
     precise = precise or torch.promote_types(dtype, torch.float32)
@@ -65,22 +68,22 @@ def dense_attention(
         if alibi_slopes.ndim == 1:
             slopes = alibi_slopes[:, None]
         else:
-            slopes = F.pad(alibi_slopes, (0, 0, 0, 1))[queries.slot].T
+            slopes = F.pad(alibi_slopes, (0, 0, 0, 1))[queries.segment].T
         scores = scores - slopes[:, :, None].to(precise) * ahead.abs()
     scores = scores.masked_fill(~mask, -torch.inf)
 
     # One more column holds the sink. It also gives a row with no key something to normalise.
     sink = scores.new_full((q.shape[1],), -torch.inf) if sinks is None else sinks.to(precise)
-    column = torch.where(blind, 0.0, sink[:, None])
+    column = torch.where(sees_no_key, 0.0, sink[:, None])
     scores = torch.cat([scores, column[:, :, None]], 2)
-    weights = F.dropout(scores.softmax(2)[:, :, :-1], dropout_p)
-    out = torch.einsum("hqk,khd->qhd", weights, v)
-    return out.to(dtype).contiguous(), scores.logsumexp(2).masked_fill(blind, -torch.inf)
+    p = F.dropout(scores.softmax(2)[:, :, :-1], dropout_p)
+    out = torch.einsum("hqk,khd->qhd", p, v)
+    return out.to(dtype).contiguous(), scores.logsumexp(2).masked_fill(sees_no_key, -torch.inf)
 
 
-def _label(offsets: Tensor, used: Tensor | None, tokens: int) -> _Tokens:
-    token = torch.arange(tokens, device=offsets.device)
-    slot = (offsets[None, 1:] <= token[:, None]).sum(1)
-    ends = offsets[1:] if used is None else offsets[:-1] + used
-    from_end = token + 1 - F.pad(ends, (0, 1))[slot]
-    return _Tokens(slot, from_end, from_end <= 0)
+def _label(cu_seqlens: Tensor, seqused: Tensor | None, tokens: int) -> _TokenLabels:
+    token = torch.arange(tokens, device=cu_seqlens.device)
+    segment = (cu_seqlens[None, 1:] <= token[:, None]).sum(1)
+    ends = cu_seqlens[1:] if seqused is None else cu_seqlens[:-1] + seqused
+    from_end = token + 1 - F.pad(ends, (0, 1))[segment]
+    return _TokenLabels(segment, from_end, from_end <= 0)

@@ -7,7 +7,7 @@ target ("triton-sm_80"):
     without=(...)   leave these out; the `cuda` backend's refusals have a test of their own
     slow=(...)      leave these to `make test-slow`
 
-Each Triton form (dtype, head size, group, options) takes some 20 s to compile for each emulated
+Each Triton form (dtype, head dim, group, options) takes some 20 s to compile for each emulated
 GPU. So most tests share a few forms, and a rare one is slow there.
 """
 
@@ -70,7 +70,7 @@ def pytest_collection_modifyitems(items):
 def target(request, emulated):
     place = request.param
     if place.level == "gpu" and (
-        why := BACKENDS[place.backend].why_unusable(place.subject().device)
+        why := BACKENDS[place.backend].why_unusable(place.config().device)
     ):
         pytest.skip(f"{place.backend}: {why}")
     # Each test gets a warp order of its own, and the same one every time.
@@ -91,6 +91,6 @@ def gpu(target, emulated):
 
 
 @pytest.fixture
-def subject(target):
-    """The commonest form: bfloat16, head size 64, two query heads to a key head."""
-    return target.subject()
+def config(target):
+    """The commonest form: bfloat16, head dim 64, two query heads to a key head."""
+    return target.config()

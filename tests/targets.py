@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from packattn.backend_checks.config import BackendConfig
 from packattn.backends import BACKENDS
-from packattn.checks.subject import Subject
 from tests.skips import needs
 from tools.prerequisites import TO_EMULATE
 
@@ -26,11 +26,11 @@ class Target(NamedTuple):
     def matches(self, *names):
         return not {self.backend, self.level, str(self)}.isdisjoint(names)
 
-    def subject(self, dtype=torch.bfloat16, dim=64, heads=2, kv_heads=1, v_dim=None):
+    def config(self, dtype=torch.bfloat16, dim=64, heads=2, kv_heads=1, v_dim=None):
         if self.level == "interpreted" and dtype == torch.bfloat16:
             dtype = torch.float16
         device = torch.device("cuda", 0) if self.level == "gpu" else torch.device("cpu")
-        return Subject(self.backend, device, dtype, dim, heads, kv_heads, v_dim)
+        return BackendConfig(self.backend, device, dtype, dim, heads, kv_heads, v_dim)
 
     @contextmanager
     def running(self, seed=0):

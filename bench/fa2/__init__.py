@@ -36,12 +36,12 @@ def run(case: Case, inputs: Inputs) -> Answer:
     tensors = (
         *(q, k, v, out, torch.empty(case.heads, case.tokens)),
         *(torch.tensor(case.offsets, dtype=torch.int32), d_out, d_q, d_k, d_v, *per_head),
-        *(torch.empty(rows, case.heads, case.head_size), torch.empty(case.heads, rows)),
+        *(torch.empty(rows, case.heads, case.head_dim), torch.empty(case.heads, rows)),
         torch.zeros(2, dtype=torch.int64),
     )
     counts = case.tokens, len(case.lengths), max(case.lengths), case.heads, case.kv_heads
     call = _Call(*(x.data_ptr() for x in tensors), *counts)
-    library = _load(case.head_size)
+    library = _load(case.head_dim)
     for function in library.fa2_forward, library.fa2_backward:
         function.restype = ctypes.c_char_p
         if error := function(ctypes.byref(call)):
@@ -50,5 +50,5 @@ def run(case: Case, inputs: Inputs) -> Answer:
 
 
 @cache
-def _load(head_size: int) -> ctypes.CDLL:
-    return ctypes.CDLL(str(source.library(head_size)))
+def _load(head_dim: int) -> ctypes.CDLL:
+    return ctypes.CDLL(str(source.library(head_dim)))

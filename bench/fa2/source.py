@@ -39,11 +39,11 @@ _FLAGS = (
 )
 
 
-def library(head_size: int) -> Path:
+def library(head_dim: int) -> Path:
     root = _unpacked()
     command = [
         *require_nvcc().command,
-        *("-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_SIZE={head_size}"),
+        *("-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_SIZE={head_dim}"),
         *("-gencode=arch=compute_80,code=compute_80", "-Xcompiler=-fPIC", "-w"),
         *(f"-I{path}" for path in (_HERE, root / "torch", *(root / name for name in _INCLUDES))),
     ]

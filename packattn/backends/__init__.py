@@ -6,30 +6,30 @@ import warnings
 
 from packattn.backends import cuda, gpu, triton, tuning
 from packattn.backends import torch as torch_backend
-from packattn.backends.protocol import Backend, Call
+from packattn.backends.call import Call
+from packattn.backends.protocol import Backend
 
 BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton, "torch": torch_backend}
 
 _warned: set[str] = set()
 
 
-def choose(name: str, call: Call) -> Backend:
+def choose(call: Call) -> Backend:
     """The backend that runs `call`. One that is asked for by name never falls back.
 
     `auto` takes `cuda` only where it has passed its checks on this GPU model and was faster.
     """
-    if name != "auto":
-        if reason := _why_not(BACKENDS[name], call):
-            raise ValueError(f"backend={name!r} cannot run this call: {reason}")
-        return BACKENDS[name]
+    if call.backend != "auto":
+        return _require(call.backend, call)
     target = gpu.driver.describe(call.q.device)
     if target is None:
-        return torch_backend
+        return _require("torch", call)
     if tuning.prefers_cuda(target, call) and _why_not(cuda, call) is None:
         return cuda
     reason = _why_not(triton, call)
     if reason is None:
         return triton
+    fallback = _require("torch", call)
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(
@@ -37,8 +37,18 @@ def choose(name: str, call: Call) -> Backend:
             RuntimeWarning,
             stacklevel=2,
         )
-    return torch_backend
+    return fallback
+
+
+def _require(name: str, call: Call) -> Backend:
+    if reason := _why_not(BACKENDS[name], call):
+        raise ValueError(f"backend={name!r} cannot run this call: {reason}")
+    return BACKENDS[name]
 
 
 def _why_not(backend: Backend, call: Call) -> str | None:
-    return backend.why_unusable(call.q.device) or backend.why_refused(call)
+    return (
+        backend.why_unusable(call.q.device)
+        or backend.why_refused(call)
+        or backend.SUPPORTS.why_refused(call)
+    )

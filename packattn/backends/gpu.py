@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from packattn import torch_private
+
 
 class Gpu(NamedTuple):
     name: str  # "NVIDIA A100-SXM4-80GB"
@@ -43,7 +45,7 @@ class Driver:
 
     def stream(self, device: torch.device) -> int:
         """The raw handle of the current stream."""
-        return int(torch._C._cuda_getCurrentRawStream(device.index))
+        return torch_private.current_raw_stream(device.index)
 
     def select(self, device: torch.device) -> AbstractContextManager[object]:
         """Make `device` current, so that a launch goes where its tensors are."""

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from packattn.backends.call import Call
 from packattn.backends.cuda import extension
 from packattn.backends.gpu import Gpu
-from packattn.backends.protocol import Call
 from packattn.backends.triton import tiles
 from packattn.backends.triton.tiles import Plan, Tiles
 

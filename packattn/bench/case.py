@@ -36,7 +36,7 @@ class Case:
     lengths: tuple[int, ...]
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     dtype: torch.dtype
     device: torch.device
     causal: bool = True
@@ -73,8 +73,8 @@ class Case:
         """Two matmuls over the visible pairs. Reads q, k and v and writes the output, once each."""
         vectors = 2 * (self.heads + self.kv_heads) * self.tokens
         return Work(
-            4 * self.visible_pairs * self.heads * self.head_size,
-            vectors * self.head_size * self.dtype.itemsize,
+            4 * self.visible_pairs * self.heads * self.head_dim,
+            vectors * self.head_dim * self.dtype.itemsize,
         )
 
     @property
@@ -86,7 +86,7 @@ class Case:
         generator = torch.Generator(self.device).manual_seed(0)
 
         def normal(heads: int) -> Tensor:
-            shape = self.tokens, heads, self.head_size
+            shape = self.tokens, heads, self.head_dim
             return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
 
         return Inputs(*map(normal, (self.heads, self.kv_heads, self.kv_heads, self.heads)))
@@ -101,7 +101,7 @@ class Case:
             "visible_pairs": self.visible_pairs,
             "heads": self.heads,
             "kv_heads": self.kv_heads,
-            "head_size": self.head_size,
+            "head_size": self.head_dim,
             "dtype": str(self.dtype).removeprefix("torch."),
             "causal": self.causal,
         }

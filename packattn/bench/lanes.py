@@ -105,7 +105,7 @@ def divide(name: str, cases: Sequence[Case], isolate: bool) -> list[dict[int, Ca
     shapes: dict[object, int] = {}
     lanes: dict[int, dict[int, Case]] = {}
     for index, case in enumerate(cases):
-        shape = case.heads, case.kv_heads, case.head_size, case.tokens
+        shape = case.heads, case.kv_heads, case.head_dim, case.tokens
         lanes.setdefault(shapes.setdefault(shape, len(shapes)) % most, {})[index] = case
     return list(lanes.values())
 

@@ -16,7 +16,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 class Shape(NamedTuple):
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     tokens: int
 
 

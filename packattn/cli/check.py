@@ -10,13 +10,13 @@ from functools import partial
 import torch
 
 from packattn.arguments import build_call
+from packattn.backend_checks import checks_for
+from packattn.backend_checks.config import BackendConfig
 from packattn.backends import BACKENDS, cuda
 from packattn.bench.workers import Failed, Worker
-from packattn.checks import checks_for
-from packattn.checks.subject import Subject
 from packattn.cli import environment
 
-# Between them: each dtype, both tuned head sizes, and groups of 1, 2 and 3 heads.
+# Between them: each dtype, both tuned head dims, and groups of 1, 2 and 3 heads.
 _FORMS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
 _TIME_LIMIT = 600.0  # seconds for one check, with its compiles
 # A fault on these devices may hang its process, or leave it unable to check the next backend.
@@ -57,12 +57,12 @@ def _check_backend(
         yield f"FAILED: {fault}", True  # every later check would fail too, and less clearly
         return
     for dtype, dim, heads in _FORMS:
-        subject = Subject(name, device, dtype, dim, heads)
-        form = f"{str(dtype).removeprefix('torch.')}, head size {dim}"
-        if reason := BACKENDS[name].why_refused(build_call(*subject.inputs(1)[:3], [0, 1])):
+        config = BackendConfig(name, device, dtype, dim, heads)
+        form = f"{str(dtype).removeprefix('torch.')}, head dim {dim}"
+        if reason := BACKENDS[name].why_refused(build_call(*config.inputs(1)[:3], [0, 1])):
             yield f"{form:24} not covered: {reason}", False
             continue
-        for title, check in checks_for(subject).items():
+        for title, check in checks_for(config).items():
             fault = _fault(check, worker)
             yield f"{form:24} {title:21} {f'FAILED: {fault}' if fault else 'ok'}", bool(fault)
             if worker and worker.closed:

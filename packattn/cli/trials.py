@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from packattn.api import attention
+from packattn.backend_checks import checks_for
+from packattn.backend_checks.config import BackendConfig, Mismatch
 from packattn.backends import cuda, triton
 from packattn.backends.triton.tiles import Plan
 from packattn.backends.tuning import Form
 from packattn.bench import timer, workloads
 from packattn.bench.case import Case
-from packattn.checks import checks_for
-from packattn.checks.subject import Mismatch, Subject
 from packattn.layout import Layout
 
 Plans = Mapping[int, Plan]  # by head dim
@@ -34,8 +34,8 @@ def check(backend: str, device: torch.device, form: Form, plans: Plans) -> None:
         cuda.probe_tma(device)
     else:
         triton.use_plans(plans)
-    subject = Subject(backend, device, form.dtype, form.dim, 2 * _group(form), 2)
-    for title, run in checks_for(subject).items():
+    config = BackendConfig(backend, device, form.dtype, form.dim, 2 * _group(form), 2)
+    for title, run in checks_for(config).items():
         try:
             run()
         except Mismatch as mismatch:
@@ -45,10 +45,10 @@ def check(backend: str, device: torch.device, form: Form, plans: Plans) -> None:
 def check_with_options(device: torch.device, form: Form, plans: Plans) -> None:
     """Options take registers and shared memory, so tiles that fit without them may not launch."""
     check("triton", device, form, plans)
-    subject = Subject("triton", device, form.dtype, form.dim, _group(form))
-    per_head = torch.ones(subject.heads, device=device)
-    results = subject.run(
-        subject.inputs(200), [0, 20, 200], cu_seqlens_k=[0, 30, 200], softcap=30.0,
+    config = BackendConfig("triton", device, form.dtype, form.dim, _group(form))
+    per_head = torch.ones(config.heads, device=device)
+    results = config.run(
+        config.inputs(200), [0, 20, 200], cu_seqlens_k=[0, 30, 200], softcap=30.0,
         alibi_slopes=per_head, sinks=per_head, dropout_p=0.1, causal=False,
     )  # fmt: skip
     if not all(x.isfinite().all() for x in results.values()):

@@ -37,8 +37,9 @@ def flash_attn_varlen_func(
     _check_probabilities(return_attn_probs, dropout_p)
     check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, dim]")
     out, lse = api.run(
-        q, k, v, cu_seqlens_q, key_boundaries(cu_seqlens_q, cu_seqlens_k), causal, softmax_scale,
-        window_of(window_size), softcap, alibi_slopes, None, dropout_p, deterministic,
+        q, k, v, cu_seqlens_q, cu_seqlens_k=key_boundaries(cu_seqlens_q, cu_seqlens_k),
+        causal=causal, scale=softmax_scale, window=window_of(window_size), softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=dropout_p, deterministic=deterministic,
     )  # fmt: skip
     return (out, lse_of(lse), out.new_empty(0)) if return_attn_probs else out
 
@@ -59,8 +60,9 @@ def flash_attn_varlen_qkvpacked_func(
     """On `[tokens, 3, heads, dim]`."""
     q, k, v = _parts(qkv, "qkv", 3)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal,
-        window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p=dropout_p,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -83,8 +85,9 @@ def flash_attn_varlen_kvpacked_func(
     """With `kv` as `[tokens, 2, kv_heads, dim]`."""
     k, v = _parts(kv, "kv", 2)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
-        causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=dropout_p,
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -109,9 +112,9 @@ def flash_attn_func(
         raise ValueError(f"k must have the batch size of q, {batch}, got {k.shape[0]}")
     rows = torch.arange(batch + 1, device=q.device)
     out, lse = api.run(
-        q, k, v, rows * length, None if k.shape[1] == length else rows * k.shape[1], causal,
-        softmax_scale, window_of(window_size), softcap, alibi_slopes, None, dropout_p,
-        deterministic,
+        q, k, v, rows * length, cu_seqlens_k=None if k.shape[1] == length else rows * k.shape[1],
+        causal=causal, scale=softmax_scale, window=window_of(window_size), softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=dropout_p, deterministic=deterministic,
     )  # fmt: skip
     if not return_attn_probs:
         return out
@@ -123,10 +126,10 @@ def flash_attn_func(
 
 
 def _parts(x: Tensor, name: str, count: int) -> tuple[Tensor, ...]:
-    form = f"[tokens, {count}, heads, dim]"
-    check_rank({name: x}, 4, form)
+    axes = f"[tokens, {count}, heads, dim]"
+    check_rank({name: x}, 4, axes)
     if x.shape[1] != count:
-        raise ValueError(f"{name} must be {form}, got shape {list(x.shape)}")
+        raise ValueError(f"{name} must be {axes}, got shape {list(x.shape)}")
     return x.unbind(1)
 
 

@@ -46,7 +46,7 @@ def varlen_attn(
             f"got {key.shape[1]}"
         )
     out, lse = api.run(
-        query, key, value, cu_seq_q, key_boundaries(cu_seq_q, cu_seq_k),
+        query, key, value, cu_seq_q, cu_seqlens_k=key_boundaries(cu_seq_q, cu_seq_k),
         causal=False, scale=scale, window=window_of(window_size),
     )  # fmt: skip
     return (out, lse_of(lse)) if return_aux is not None and return_aux.lse else out

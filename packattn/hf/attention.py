@@ -69,7 +69,8 @@ def attend(
     q = q.expand(len(k), -1, -1, -1)
     rows = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
     keys = None if k.shape[1] == q.shape[1] else rows * k.shape[1]
-    return api.run(q, k, v, rows * q.shape[1], keys, causal, window=window, **options)[0], None
+    options |= {"cu_seqlens_k": keys, "causal": causal, "window": window}
+    return api.run(q, k, v, rows * q.shape[1], **options)[0], None
 
 
 def _attend_documents(

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packattn.layout import Layout, _build
+from packattn.layout import Layout, build_layout, segments_of
 from packattn.offsets import check_offsets, require
 from packattn.parallel import SplitLayout
 
@@ -51,14 +51,16 @@ def find_documents(
         if mask is None:
             return Documents(layout, packed=True)
         tokens = torch.arange(rows * length, device=device, dtype=torch.int32)
-        slots = torch.searchsorted(layout._offsets, tokens, right=True).view(rows, length)
+        slots = torch.searchsorted(segments_of(layout).cu_seqlens, tokens, right=True).view(
+            rows, length
+        )
         return _from_tokens(mask, slots, None)._replace(packed=True)
     if arguments.get("cu_seq_lens_k") is not None:
         raise ValueError("cu_seq_lens_k was given without cu_seq_lens_q")
 
     positions = _per_token(text_positions(arguments), "position_ids", rows, length, device)
     if mask is None and seq_idx is None and positions is None:
-        return Documents(_build(torch.arange(rows + 1, device=device) * length), packed=False)
+        return Documents(build_layout(torch.arange(rows + 1, device=device) * length), packed=False)
     if mask is None:
         mask = torch.ones(rows, length, dtype=torch.bool, device=device)
     return _from_tokens(mask, seq_idx, positions)
@@ -93,8 +95,8 @@ def _given(layout: Any, mask: Any, rows: int, length: int, device: torch.device)
             )
     elif not isinstance(layout, Layout):
         raise TypeError(f"layout must be a packattn.Layout, got {type(layout).__name__}")
-    elif layout._shape not in (None, (rows, length), (rows * length,)):
-        raise ValueError(f"the layout is for {list(layout._shape)}, not [{rows}, {length}]")
+    elif (shape := segments_of(layout).shape) and shape not in ((rows, length), (rows * length,)):
+        raise ValueError(f"the layout is for {list(shape)}, not [{rows}, {length}]")
     if mask is not None:
         require(
             (mask == 1).flatten(),
@@ -107,7 +109,7 @@ def _from_offsets(
     arguments: Mapping[str, Any], seq_idx: Any, rows: int, length: int, device: torch.device
 ) -> Layout:
     queries, keys = arguments["cu_seq_lens_q"], arguments.get("cu_seq_lens_k")
-    offsets = Layout.from_cu_seqlens(queries)._offsets
+    offsets = segments_of(Layout.from_cu_seqlens(queries)).cu_seqlens
     check_offsets(offsets, None, rows * length, length, "cu_seq_lens_q")
     require(
         offsets[-1:] == rows * length,
@@ -120,7 +122,7 @@ def _from_offsets(
     offsets, used = offsets.to(device), None
     if seq_idx is not None and rows * length:  # its -1 marks padding, which is then skipped
         used = offsets.diff() * (seq_idx.flatten()[offsets[:-1].clamp(max=rows * length - 1)] >= 0)
-    return _build(offsets, used, torch.Size((rows, length)))
+    return build_layout(offsets, used, torch.Size((rows, length)))
 
 
 def _from_tokens(mask: Tensor, numbers: Tensor | None, positions: Tensor | None) -> Documents:

@@ -28,7 +28,7 @@ from transformers import Cache, PreTrainedModel
 from packattn.hf import refusals
 from packattn.hf.boundaries import EXPLICIT, Documents, find_documents, text_positions
 from packattn.hf.refusals import refuse
-from packattn.layout import Layout
+from packattn.layout import Layout, segments_of
 from packattn.parallel import SplitLayout
 
 NAME = "packattn"
@@ -247,7 +247,8 @@ def _complete(
     if documents.packed:
         refusals.check_packed(model, length)
         refusals.warn_if_unchecked(model)
-        shared = getattr(documents.layout, "_prefixes", None) is not None
+        layout = documents.layout
+        shared = isinstance(layout, Layout) and segments_of(layout).prefixes is not None
         if shared and arguments.get("labels") is not None:
             raise refuse(
                 model,

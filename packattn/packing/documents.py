@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from packattn.layout import Layout
-from packattn.offsets import require, slot_of_each_token
+from packattn.layout import Layout, segments_of
+from packattn.offsets import require
 from packattn.packing.pieces import check_choice
 
 
@@ -26,7 +26,7 @@ def pool(
     Args:
         values: `[rows, length, ...]` or `[tokens, ...]`, to match `seq_idx`.
         seq_idx: Each token's document, and -1 in padding, as `Collator` gives it. With a `Layout`,
-            `values` is `[tokens, ...]` and the result has an entry for each slot.
+            `values` is `[tokens, ...]` and the result has an entry for each segment.
         how: Sums and means add in at least float32, and are returned in the dtype of `values`.
         documents: The size of the result. The default is to end with the last document that has a
             token, which on a GPU takes a sync.
@@ -35,8 +35,8 @@ def pool(
     if isinstance(seq_idx, Layout):
         layout = seq_idx.to(values.device)
         layout.position_ids(len(values))  # checks that it fits
-        slot, _, real = slot_of_each_token(layout._offsets, layout._used, len(values))
-        seq_idx = torch.where(real, slot, -1)
+        segment, _, real = segments_of(layout).locate_tokens(len(values))
+        seq_idx = torch.where(real, segment, -1)
         documents = len(layout.lengths) if documents is None else documents
     if values.shape[: seq_idx.ndim] != seq_idx.shape or seq_idx.is_floating_point():
         raise ValueError(

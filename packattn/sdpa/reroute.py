@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from packattn import api
-from packattn.layout import Boundaries, Layout
+from packattn.layout import Boundaries, Layout, segments_of
 from packattn.sdpa import checkpoints
 from packattn.sdpa.function import within_documents
 
@@ -61,7 +61,8 @@ class _Reroute(TorchFunctionMode):
         self.layout = layout
         self.backend = backend
         self.rerouted = False
-        self.tokens = None if layout._shape is None else math.prod(layout._shape)
+        shape = segments_of(layout).shape
+        self.tokens = None if shape is None else math.prod(shape)
         # A checkpoint around the whole block needs no help: it will enter the block again.
         self.handled = WeakSet(checkpoints.open_regions())
 

@@ -23,7 +23,7 @@ def python(program, **environment):
 
 @pytest.mark.parametrize(
     ("arch", "dim", "reason"),
-    [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head sizes up to 256")],
+    [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head dims up to 256")],
 )
 def test_falling_back_on_a_gpu_warns_once(monkeypatch, arch, dim, reason):
     needs("triton")

@@ -33,7 +33,7 @@ X = torch.zeros(8, 2, 4)
         ({"q": X.int()}, "q must be bfloat16, .* got torch.int32"),
         ({"v": X.bfloat16()}, "v must have the dtype of q, torch.float32, got torch.bfloat16"),
         ({"k": X.to("meta")}, "k must be on the device of q, cpu, got meta"),
-        ({"k": X[..., :3]}, "k must have the head size of q, 4, got 3"),
+        ({"k": X[..., :3]}, "k must have the head dim of q, 4, got 3"),
         ({"v": X[:, :1]}, "v must have the tokens and heads of k"),
         ({"k": X[:7], "v": X[:7]}, "k must have as many tokens as q, 8"),
         ({"q": torch.zeros(8, 3, 4)}, "heads of q must be a positive multiple .* got 3 and 2"),

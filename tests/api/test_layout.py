@@ -89,7 +89,7 @@ def test_a_layout_owns_its_tensors():
     layout.cu_seqlens[1] = 2
     assert layout.cu_seqlens.tolist() == [0, 3, 8]
     with pytest.raises(AttributeError, match="immutable"):
-        layout._offsets = offsets
+        layout._segments = None
 
 
 def test_validate_names_the_entry():

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import packattn
 from examples.gpt import GPT
 from packattn import Layout
+from packattn.layout import segments_of
 
 GROUPS = [(3, [2, 0, 1]), (0, [2]), (1, [])]
 
@@ -24,7 +25,7 @@ def test_the_prefix_predicts_the_start_of_every_response():
 def test_survives_a_pickle_and_a_move():
     layout = pickle.loads(pickle.dumps(Layout.from_groups(GROUPS)))
     assert torch.equal(layout.position_ids(), Layout.from_groups(GROUPS).position_ids())
-    assert layout.to("meta")._prefixes.keys.device.type == "meta"
+    assert segments_of(layout.to("meta")).prefixes.keys.device.type == "meta"
 
 
 def test_has_no_offsets_that_would_lose_the_prefix():

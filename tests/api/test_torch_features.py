@@ -37,12 +37,10 @@ def _fresh_compiler():
 )
 def test_opcheck(options):
     call = build_call(*inputs(9), OFFSETS, **options)
-    torch.library.opcheck(torch.ops.packattn.flash_attn_forward, (*call, "auto"))
+    torch.library.opcheck(torch.ops.packattn.flash_attn_forward, tuple(call))
     plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in call]
-    out, lse = torch.ops.packattn.flash_attn_forward(*plain, "auto")
-    torch.library.opcheck(
-        torch.ops.packattn.flash_attn_backward, (out, lse, out, lse, *plain, "auto")
-    )
+    out, lse = torch.ops.packattn.flash_attn_forward(*plain)
+    torch.library.opcheck(torch.ops.packattn.flash_attn_backward, (out, lse, out, lse, *plain))
 
 
 def test_opcheck_of_the_offsets():

@@ -229,7 +229,7 @@ def test_few_compiles_come_before_the_first_table(monkeypatch):
     )
     with emulator.gpu("sm_90"):
         for case in cases:
-            shapes = ((case.tokens, n, case.head_size) for n in (case.heads, *[case.kv_heads] * 2))
+            shapes = ((case.tokens, n, case.head_dim) for n in (case.heads, *[case.kv_heads] * 2))
             qkv = [torch.empty(shape, dtype=case.dtype, requires_grad=True) for shape in shapes]
             out = packattn.attention(*qkv, case.offsets, backend="triton")
             torch.autograd.grad(out, qkv, torch.empty_like(out))

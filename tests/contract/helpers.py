@@ -1,9 +1,9 @@
 import torch
 
-from packattn.checks import accuracy
-from packattn.checks.subject import Inputs
+from packattn.backend_checks import accuracy
+from packattn.backend_checks.config import Inputs
 
-# The forms that the emulated targets compile in `make test`, besides the `subject` fixture's.
+# The forms that the emulated targets compile in `make test`, besides the `config` fixture's.
 FORMS = {
     "bf16-64-G2": {},
     "fp16-128-G1": {"dtype": torch.float16, "dim": 128, "heads": 1},
@@ -11,17 +11,17 @@ FORMS = {
 }
 
 
-def probe(subject, cu_seqlens, tokens, kv_tokens=None, **options):
+def probe(config, cu_seqlens, tokens, kv_tokens=None, **options):
     """With q = k = 0 and v[t] = t, each output is the mean of the keys that it saw."""
-    q, k, v, d_out = map(torch.zeros_like, subject.inputs(tokens, kv_tokens)[:4])
+    q, k, v, d_out = map(torch.zeros_like, config.inputs(tokens, kv_tokens)[:4])
     v += torch.arange(len(v), device=v.device)[:, None, None]
-    out = subject.run(Inputs(q, k, v, d_out), cu_seqlens, **options)["out"]
+    out = config.run(Inputs(q, k, v, d_out), cu_seqlens, **options)["out"]
     assert (out == out[:, :1, :1]).all()
     return out[:, 0, 0].tolist()
 
 
-def matches_reference(subject, inputs, cu_seqlens, **options):
-    results = subject.run(inputs, cu_seqlens, **options)
+def matches_reference(config, inputs, cu_seqlens, **options):
+    results = config.run(inputs, cu_seqlens, **options)
     accuracy.compare(results, inputs, cu_seqlens, **options)
     return results
 

@@ -10,23 +10,23 @@ from torch.utils.checkpoint import checkpoint
 
 import packattn
 from packattn import Layout
-from packattn.checks import accuracy, counting, isolation
-from packattn.checks.subject import Inputs
+from packattn.backend_checks import accuracy, counting, isolation
+from packattn.backend_checks.config import Inputs
 from tests.contract.helpers import matches_reference, probe
 
 beyond_cuda = pytest.mark.targets(without=["cuda"])
 rare_form = pytest.mark.targets(without=["cuda"], slow=["emulated"])
 
 
-def zeros(subject, tokens):
-    return Inputs(*map(torch.zeros_like, subject.inputs(tokens)[:4]))
+def zeros(config, tokens):
+    return Inputs(*map(torch.zeros_like, config.inputs(tokens)[:4]))
 
 
-def test_a_window_is_inclusive(subject):
-    assert probe(subject, [0, 5], 5, window=(1, 0)) == [0, 0.5, 1.5, 2.5, 3.5]
-    assert probe(subject, [0, 5], 5, window=(0, 1), causal=False) == [0.5, 1.5, 2.5, 3.5, 4]
-    assert probe(subject, [0, 3], 3, window=(-1, 5)) == [0, 0.5, 1]
-    assert probe(subject, [0, 3], 3, window=(2**40, 2**40), causal=False) == [1, 1, 1]
+def test_a_window_is_inclusive(config):
+    assert probe(config, [0, 5], 5, window=(1, 0)) == [0, 0.5, 1.5, 2.5, 3.5]
+    assert probe(config, [0, 5], 5, window=(0, 1), causal=False) == [0.5, 1.5, 2.5, 3.5, 4]
+    assert probe(config, [0, 3], 3, window=(-1, 5)) == [0, 0.5, 1]
+    assert probe(config, [0, 3], 3, window=(2**40, 2**40), causal=False) == [1, 1, 1]
 
 
 @pytest.mark.targets(slow=["interpreted"])
@@ -34,50 +34,50 @@ def test_a_window_is_inclusive(subject):
 @pytest.mark.parametrize(
     "window", [(0, 0), (15, 0), (64, 0), (33, 17), (-1, 16), (127, -1)], ids=str
 )
-def test_a_window_sees_exactly_its_keys(subject, window, deterministic):
+def test_a_window_sees_exactly_its_keys(config, window, deterministic):
     options = {"window": window, "causal": False, "deterministic": deterministic}
-    counting.check(subject, Layout.from_lengths([40, 290, 100]), 430, **options)
+    counting.check(config, Layout.from_lengths([40, 290, 100]), 430, **options)
 
 
 @rare_form
-def test_softcap(subject):
-    inputs = zeros(subject, 2)
+def test_softcap(config):
+    inputs = zeros(config, 2)
     inputs.q[..., 0], inputs.k[1, :, 0], inputs.v[1] = 1, 10, 1
-    out = subject.run(inputs, [0, 2], scale=1.0, softcap=1.0)["out"]
+    out = config.run(inputs, [0, 2], scale=1.0, softcap=1.0)["out"]
     assert out[1, 0, 0].item() == pytest.approx(0.731, abs=3e-3)
 
 
 @rare_form
-def test_sinks_get_a_gradient(subject):
-    inputs = zeros(subject, 3)
+def test_sinks_get_a_gradient(config):
+    inputs = zeros(config, 3)
     inputs.v[:], inputs.d_out[:, 0, 0] = 1, 1
-    results = subject.run(inputs, [0, 3], sinks=torch.zeros(2, device=subject.device))
+    results = config.run(inputs, [0, 3], sinks=torch.zeros(2, device=config.device))
     assert results["out"][:, 0, 0].tolist() == pytest.approx([1 / 2, 2 / 3, 3 / 4], abs=3e-3)
     assert results["dsinks"].tolist() == pytest.approx([-0.660, 0], abs=3e-3)
 
 
 @rare_form
-def test_alibi_subtracts_slope_times_distance(subject):
-    inputs = zeros(subject, 4)
+def test_alibi_subtracts_slope_times_distance(config):
+    inputs = zeros(config, 4)
     inputs.v[1::2] = 1
-    slopes = torch.tensor([[0, math.log(3)], [math.log(7), 0]], device=subject.device)
-    out = subject.run(inputs, [0, 2, 4], alibi_slopes=slopes)["out"]
+    slopes = torch.tensor([[0, math.log(3)], [math.log(7), 0]], device=config.device)
+    out = config.run(inputs, [0, 2, 4], alibi_slopes=slopes)["out"]
     assert out[1::2, :, 0].flatten().tolist() == pytest.approx(
         [1 / 2, 3 / 4, 7 / 8, 1 / 2], abs=3e-3
     )
 
 
 @rare_form
-def test_the_lse_gets_a_gradient(subject):
-    inputs = subject.inputs(75)
-    ones = torch.ones(2, 75, device=subject.device)
-    matches_reference(subject, inputs._replace(d_out=0 * inputs.d_out, d_lse=ones), [0, 5, 75])
+def test_the_lse_gets_a_gradient(config):
+    inputs = config.inputs(75)
+    ones = torch.ones(2, 75, device=config.device)
+    matches_reference(config, inputs._replace(d_out=0 * inputs.d_out, d_lse=ones), [0, 5, 75])
 
 
 @beyond_cuda
-def test_causal_masks_align_at_the_last_key(subject):
-    assert probe(subject, [0, 2], 2, 5, cu_seqlens_k=[0, 5]) == [1.5, 2]
-    assert probe(subject, [0, 4], 4, 2, cu_seqlens_k=[0, 2]) == [0, 0, 0, 0.5]
+def test_causal_masks_align_at_the_last_key(config):
+    assert probe(config, [0, 2], 2, 5, cu_seqlens_k=[0, 5]) == [1.5, 2]
+    assert probe(config, [0, 4], 4, 2, cu_seqlens_k=[0, 2]) == [0, 0, 0, 0.5]
 
 
 @beyond_cuda
@@ -91,71 +91,71 @@ def test_causal_masks_align_at_the_last_key(subject):
     ],
     ids=str,
 )
-def test_sides_of_different_lengths(subject, queries, keys):
-    matches_reference(subject, subject.inputs(queries[-1], keys[-1]), queries, cu_seqlens_k=keys)
+def test_sides_of_different_lengths(config, queries, keys):
+    matches_reference(config, config.inputs(queries[-1], keys[-1]), queries, cu_seqlens_k=keys)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize(("queries", "keys"), [(3, 60), (5, 200), (60, 3), (200, 5)], ids=str)
 def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
-    subject, queries, keys
+    config, queries, keys
 ):
     """Their loops take one step all the same. In each size class, with NaN in all padding."""
-    inputs = subject.inputs(queries + 70, keys + 70)
+    inputs = config.inputs(queries + 70, keys + 70)
     layouts = [Layout.from_segment_ids([1] * length + [0] * 70) for length in (queries, keys)]
     options = {"cu_seqlens_k": layouts[1], "window": (1, 0)}
-    clean = matches_reference(subject, inputs, layouts[0], **options)
+    clean = matches_reference(config, inputs, layouts[0], **options)
     for x, length in zip(inputs, (queries, keys, keys, queries), strict=False):
         x[length:] = torch.nan
-    isolation.require_same_bits(subject.run(inputs, layouts[0], **options), clean, "beside NaN")
+    isolation.require_same_bits(config.run(inputs, layouts[0], **options), clean, "beside NaN")
 
 
 @pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize("length", [7, 70])
-def test_nan_in_a_document_with_one_empty_side_gives_zeros(subject, length):
+def test_nan_in_a_document_with_one_empty_side_gives_zeros(config, length):
     offsets = [0, 5, 5, 5 + length], [0, 5, 5 + length, 5 + length]
-    inputs = subject.inputs(5 + length, 5 + length)
+    inputs = config.inputs(5 + length, 5 + length)
     for x in inputs[:4]:
         x[5:] = torch.nan
-    results = subject.run(inputs, offsets[0], cu_seqlens_k=offsets[1])
+    results = config.run(inputs, offsets[0], cu_seqlens_k=offsets[1])
     assert not any(results[name][5:].any() for name in ("out", "dq", "dk", "dv"))
 
 
 @rare_form
-def test_trailing_padding_reads_no_slopes_of_its_own(subject):
-    slopes = torch.rand(2, subject.heads, device=subject.device)
-    matches_reference(subject, subject.inputs(20), [0, 5, 12], alibi_slopes=slopes)
+def test_trailing_padding_reads_no_slopes_of_its_own(config):
+    slopes = torch.rand(2, config.heads, device=config.device)
+    matches_reference(config, config.inputs(20), [0, 5, 12], alibi_slopes=slopes)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["interpreted"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (40, 0)}], ids=str)
-def test_cross_attention_sees_exactly_its_keys(subject, options):
+def test_cross_attention_sees_exactly_its_keys(config, options):
     keys = Layout.from_lengths([300, 1, 65, 0, 20])
     queries = Layout.from_lengths([17, 70, 290, 5, 0])
-    counting.check(subject, queries, 390, 400, cu_seqlens_k=keys, **options)
+    counting.check(config, queries, 390, 400, cu_seqlens_k=keys, **options)
 
 
 @rare_form
-def test_dropout_drops_its_share_and_scales_the_rest(subject):
-    inputs = zeros(subject, 64)
+def test_dropout_drops_its_share_and_scales_the_rest(config):
+    inputs = zeros(config, 64)
     inputs.v[:, 0] = torch.eye(64)
-    weights = subject.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
+    weights = config.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
     assert weights.unique().tolist() == pytest.approx([0, 4 / 3], abs=1e-2)
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.025)
     assert not torch.equal(weights[:, 0], weights[:, 1])
-    again = subject.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
+    again = config.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
     assert not torch.equal(weights, again)
 
 
 @rare_form
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_dropout_keeps_its_mask_under_checkpointing(subject, reentrant):
+def test_dropout_keeps_its_mask_under_checkpointing(config, reentrant):
     """With v and dO the identity, the output is the weights and dV is their transpose."""
-    q, k, v, d_out = zeros(subject, 64)[:4]
+    q, k, v, d_out = zeros(config, 64)[:4]
     v[:, 0], d_out[:, 0] = torch.eye(64), torch.eye(64)
 
     def attend(v):
-        options = {"causal": False, "dropout_p": 0.5, "backend": subject.backend}
+        options = {"causal": False, "dropout_p": 0.5, "backend": config.backend}
         return packattn.attention(q, k, v, [0, 64], **options)
 
     out = checkpoint(attend, v.requires_grad_(), use_reentrant=reentrant)
@@ -184,74 +184,74 @@ def test_random_combinations(target):
         seed=st.integers(0, 2**16),
     )
     def check(on, lengths, seed, **options):
-        subject = target.subject(heads=3, v_dim=32 if "v_dim" in on else None)
+        config = target.config(heads=3, v_dim=32 if "v_dim" in on else None)
         queries, keys = zip(*lengths, strict=True)
         keys = keys if "cu_seqlens_k" in on else queries
         inputs, layout = (
-            subject.inputs(sum(queries) + 2, sum(keys) + 2, seed),
+            config.inputs(sum(queries) + 2, sum(keys) + 2, seed),
             Layout.from_lengths(queries),
         )
         torch.manual_seed(seed)
         values = {
             "softcap": (0.5, 30.0)[seed % 2],
-            "alibi_slopes": torch.rand(len(lengths), 3).to(subject.device),
-            "sinks": torch.randn(3).to(subject.device),
+            "alibi_slopes": torch.rand(len(lengths), 3).to(config.device),
+            "sinks": torch.randn(3).to(config.device),
             "cu_seqlens_k": Layout.from_lengths(keys),
             "dropout_p": (0.1, 0.5)[seed % 2],
         }
         options |= {name: value for name, value in values.items() if name in on}
         if "d_lse" in on:
-            inputs = inputs._replace(d_lse=torch.randn(3, len(inputs.q)).to(subject.device))
+            inputs = inputs._replace(d_lse=torch.randn(3, len(inputs.q)).to(config.device))
         if "dropout_p" in on:
-            _check_dropout(subject, inputs, layout, seed, options)
+            _check_dropout(config, inputs, layout, seed, options)
         else:
-            matches_reference(subject, inputs, layout, **options)
+            matches_reference(config, inputs, layout, **options)
 
     check()
 
 
-def _check_dropout(subject, inputs, layout, seed, options):
+def _check_dropout(config, inputs, layout, seed, options):
     """The reference draws its own mask, so the oracle is the `torch` backend in float64."""
     torch.manual_seed(seed)
-    found = subject.run(inputs, layout, **options)
+    found = config.run(inputs, layout, **options)
     torch.manual_seed(seed)
     precise = Inputs(*(None if x is None else x.double() for x in inputs))
-    for name, exact in subject._replace(backend="torch").run(precise, layout, **options).items():
+    for name, exact in config._replace(backend="torch").run(precise, layout, **options).items():
         size = exact.nan_to_num(neginf=0).abs().max().clamp(min=1).item()
         roundings = 8 if name == "dsinks" else 2  # that one sums over every token
-        bound = roundings * torch.finfo(subject.dtype).eps * size
+        bound = roundings * torch.finfo(config.dtype).eps * size
         accuracy.require_close(name, found[name], exact.cpu(), bound)
 
 
 @pytest.mark.targets(only=["cpu"])
 def test_the_oracle_for_dropout_has_the_right_gradients(target):
-    subject = target.subject(torch.float64, dim=3)
+    config = target.config(torch.float64, dim=3)
 
     def attend(q, k, v, sinks):
         torch.manual_seed(0)
         options = {"dropout_p": 0.3, "softcap": 2.0, "sinks": sinks, "return_lse": True}
         return packattn.attention(q, k, v, [0, 2, 7], **options)
 
-    leaves = [x.requires_grad_() for x in (*subject.inputs(7)[:3], torch.ones(2).double())]
+    leaves = [x.requires_grad_() for x in (*config.inputs(7)[:3], torch.ones(2).double())]
     assert torch.autograd.gradcheck(attend, leaves)
 
 
 @rare_form
-def test_options_keep_documents_isolated(subject):
-    slopes = torch.tensor([0.5, 0.1], device=subject.device)
+def test_options_keep_documents_isolated(config):
+    slopes = torch.tensor([0.5, 0.1], device=config.device)
     options = {"softcap": 5.0, "alibi_slopes": slopes, "sinks": -slopes, "window": (30, 0)}
-    isolation.check(subject, Layout.from_lengths([3, 66, 9]), 80, **options)
+    isolation.check(config, Layout.from_lengths([3, 66, 9]), 80, **options)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
-def test_shared_prefixes(subject):
-    accuracy.check(subject, Layout.from_groups([(66, [3, 0, 20]), (2, [5])]), 100)
+def test_shared_prefixes(config):
+    accuracy.check(config, Layout.from_groups([(66, [3, 0, 20]), (2, [5])]), 100)
 
 
 @pytest.mark.targets(only=["cuda"])
 @pytest.mark.parametrize("name", ["softcap", "alibi_slopes", "sinks", "dropout_p", "cu_seqlens_k"])
-def test_what_cuda_does_not_cover_is_refused_by_name(subject, name):
-    per_head = torch.ones(2, device=subject.device)
+def test_what_cuda_does_not_cover_is_refused_by_name(config, name):
+    per_head = torch.ones(2, device=config.device)
     value = {"softcap": 1.0, "dropout_p": 0.1, "cu_seqlens_k": [0, 3]}.get(name, per_head)
     with pytest.raises(ValueError, match=f"backend='cuda' cannot run this call.*{name}"):
-        subject.run(subject.inputs(4), [0, 4], **{name: value})
+        config.run(config.inputs(4), [0, 4], **{name: value})

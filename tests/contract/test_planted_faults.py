@@ -3,9 +3,9 @@
 import pytest
 
 from packattn import Layout
+from packattn.backend_checks import counting, isolation
+from packattn.backend_checks.config import Mismatch
 from packattn.backends import BACKENDS
-from packattn.checks import counting, isolation
-from packattn.checks.subject import Mismatch
 
 LAYOUT, WINDOW = Layout.from_lengths([70]), (60, 0)
 
@@ -20,27 +20,27 @@ def plant(monkeypatch, backend, direction, change):
 @pytest.mark.targets(without=["interpreted"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("window", [(60, 1), (61, 0), (59, 0)], ids=str)
-def test_a_mask_that_is_off_by_one(subject, monkeypatch, direction, window):
-    counting.check(subject, LAYOUT, 70, window=WINDOW)
+def test_a_mask_that_is_off_by_one(config, monkeypatch, direction, window):
+    counting.check(config, LAYOUT, 70, window=WINDOW)
     wrong = {"window_left": window[0], "window_right": window[1]}
-    plant(monkeypatch, subject.backend, direction, lambda call: call._replace(**wrong))
+    plant(monkeypatch, config.backend, direction, lambda call: call._replace(**wrong))
     with pytest.raises(Mismatch):
-        counting.check(subject, LAYOUT, 70, window=WINDOW)
+        counting.check(config, LAYOUT, 70, window=WINDOW)
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_a_boundary_that_is_off_by_one(subject, monkeypatch, direction):
+def test_a_boundary_that_is_off_by_one(config, monkeypatch, direction):
     def moved(call):
-        return call._replace(q_offsets=call.q_offsets - (call.q_offsets == 3).int())
+        return call._replace(cu_seqlens_q=call.cu_seqlens_q - (call.cu_seqlens_q == 3).int())
 
-    plant(monkeypatch, subject.backend, direction, moved)
+    plant(monkeypatch, config.backend, direction, moved)
     with pytest.raises(Mismatch):
-        isolation.check(subject, Layout.from_lengths([3, 4]), 8)
+        isolation.check(config, Layout.from_lengths([3, 4]), 8)
 
 
 @pytest.mark.targets(only=["interpreted"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_a_fault_in_the_kernels_own_mask(subject, monkeypatch, direction):
+def test_a_fault_in_the_kernels_own_mask(config, monkeypatch, direction):
     from packattn.backends.triton.kernels import backward, forward, scores
 
     def one_key_more(x, term, edge, queries, keys, document, axis):
@@ -51,4 +51,4 @@ def test_a_fault_in_the_kernels_own_mask(subject, monkeypatch, direction):
         {"forward": forward, "backward": backward}[direction], "masked", one_key_more
     )
     with pytest.raises(Mismatch):
-        counting.check(subject, LAYOUT, 70)
+        counting.check(config, LAYOUT, 70)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from packattn import Layout
+from packattn.backend_checks import isolation
+from packattn.backend_checks.config import Inputs
 from packattn.bench.memory import peak_bytes
-from packattn.checks import isolation
-from packattn.checks.subject import Inputs
 from tests.contract.helpers import FORMS, cut, matches_reference
 
 
@@ -17,30 +17,30 @@ from tests.contract.helpers import FORMS, cut, matches_reference
 @pytest.mark.parametrize("form", FORMS)
 def test_nothing_in_a_neighbour_changes_a_bit(target, form, options):
     layout = Layout.from_lengths([1, 17, 0, 65, 31, 130, 64, 270, 3])
-    isolation.check(target.subject(**FORMS[form]), layout, 600, **options)
+    isolation.check(target.config(**FORMS[form]), layout, 600, **options)
 
 
-def test_nan_does_not_cross_a_boundary(subject):
-    isolation.check(subject, Layout.from_cu_seqlens([0, 65, 70]), 128)
+def test_nan_does_not_cross_a_boundary(config):
+    isolation.check(config, Layout.from_cu_seqlens([0, 65, 70]), 128)
 
 
 @pytest.mark.targets(without=["interpreted"])
-def test_nan_stays_out_of_a_backward_that_is_not_deterministic(subject):
-    inputs = subject.inputs(850)
+def test_nan_stays_out_of_a_backward_that_is_not_deterministic(config):
+    inputs = config.inputs(850)
     poisoned = Inputs(*(x.clone() for x in inputs[:4]))
     for x in poisoned[:4]:
         x[:30], x[810:] = torch.nan, torch.inf
-    results = subject.run(poisoned, [0, 30, 810, 840], deterministic=False)
-    alone = matches_reference(subject, cut(inputs, 30, 810), [0, 780], deterministic=False)
-    step = torch.finfo(subject.dtype).eps
+    results = config.run(poisoned, [0, 30, 810, 840], deterministic=False)
+    alone = matches_reference(config, cut(inputs, 30, 810), [0, 780], deterministic=False)
+    step = torch.finfo(config.dtype).eps
     torch.testing.assert_close(isolation.rows(results, slice(30, 810)), alone, rtol=step, atol=1e-4)
     assert not any(results[name][840:].any() for name in ("out", "dq", "dk", "dv"))
 
 
-def _check_same_bits(subject, length, **options):
-    inputs = subject.inputs(length + 150)
-    alone = subject.run(cut(inputs, 77, 77 + length), [0, length], **options)
-    packed = subject.run(inputs, [0, 70, 70, 77, 77 + length, 100 + length], **options)
+def _check_same_bits(config, length, **options):
+    inputs = config.inputs(length + 150)
+    alone = config.run(cut(inputs, 77, 77 + length), [0, length], **options)
+    packed = config.run(inputs, [0, 70, 70, 77, 77 + length, 100 + length], **options)
     isolation.require_same_bits(isolation.rows(packed, slice(77, 77 + length)), alone, "in a pack")
 
 
@@ -48,81 +48,79 @@ def _check_same_bits(subject, length, **options):
 @pytest.mark.parametrize("length", [1, 19, 64, 65, 200, 300])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_document_gets_the_same_bits_in_any_pack(target, form, length):
-    _check_same_bits(target.subject(**FORMS[form]), length)
+    _check_same_bits(target.config(**FORMS[form]), length)
 
 
 @pytest.mark.targets(without=["torch"])
-def test_a_window_gets_the_same_bits_in_any_pack(subject):
-    _check_same_bits(subject, 70, window=(9, 3), causal=False)
+def test_a_window_gets_the_same_bits_in_any_pack(config):
+    _check_same_bits(config, 70, window=(9, 3), causal=False)
 
 
 @pytest.mark.targets(without=["torch", "interpreted"])
-def test_a_pack_that_fills_the_gpu_changes_no_bit(subject):
+def test_a_pack_that_fills_the_gpu_changes_no_bit(config):
     """A small launch deals each tile's work out to more programs, and a large one does not."""
-    inputs = subject.inputs(300)
-    alone = subject.run(inputs, [0, 30, 300])
-    crowded = subject.run(inputs, [0, 30, *[300] * 700])
+    inputs = config.inputs(300)
+    alone = config.run(inputs, [0, 30, 300])
+    crowded = config.run(inputs, [0, 30, *[300] * 700])
     isolation.require_same_bits(crowded, alone, "beside many documents")
 
 
 @pytest.mark.targets(slow=["emulated"], without=["interpreted"])
-def test_gradients_are_the_same_on_every_run(subject):
-    inputs = subject.inputs(2048)
-    first = subject.run(inputs, [0, 2048])
+def test_gradients_are_the_same_on_every_run(config):
+    inputs = config.inputs(2048)
+    first = config.run(inputs, [0, 2048])
     for _ in range(9):
-        isolation.require_same_bits(subject.run(inputs, [0, 2048]), first, "between runs")
+        isolation.require_same_bits(config.run(inputs, [0, 2048]), first, "between runs")
 
 
 @pytest.mark.targets(only=["emulated"])
 @pytest.mark.parametrize("form", FORMS)
 def test_the_order_of_warps_changes_no_bit(target, form):
-    subject = target.subject(**FORMS[form])
-    inputs, offsets = subject.inputs(430), [0, 20, 120, 120, 420]
-    first = matches_reference(subject, inputs, offsets)
+    config = target.config(**FORMS[form])
+    inputs, offsets = config.inputs(430), [0, 20, 120, 120, 420]
+    first = matches_reference(config, inputs, offsets)
     for seed in range(3):
         with target.running(seed):
-            isolation.require_same_bits(
-                subject.run(inputs, offsets), first, "with the warps' order"
-            )
+            isolation.require_same_bits(config.run(inputs, offsets), first, "with the warps' order")
 
 
 @pytest.mark.parametrize(("offsets", "tokens"), [([0, 3, 5], 8), ([0], 3), ([0, 2], 150)])
-def test_trailing_padding_is_zero(subject, offsets, tokens):
-    results = matches_reference(subject, subject.inputs(tokens), offsets)
+def test_trailing_padding_is_zero(config, offsets, tokens):
+    results = matches_reference(config, config.inputs(tokens), offsets)
     padding = isolation.rows(results, slice(offsets[-1], None))
     assert (padding.pop("lse") == -torch.inf).all()
     assert not any(x.any() for x in padding.values())
 
 
 @pytest.mark.parametrize("ids", [[1, 1, 1, 0, 2, 2, 0, 0], [0] * 70 + [1] * 66 + [0, 2]], ids=len)
-def test_padding_between_documents_is_zero(subject, ids):
-    inputs, is_padding = subject.inputs(len(ids)), torch.tensor(ids, device=subject.device) == 0
-    results = matches_reference(subject, inputs, Layout.from_segment_ids(ids))
+def test_padding_between_documents_is_zero(config, ids):
+    inputs, is_padding = config.inputs(len(ids)), torch.tensor(ids, device=config.device) == 0
+    results = matches_reference(config, inputs, Layout.from_segment_ids(ids))
     loud = Inputs(*(x.masked_fill(is_padding[:, None, None], 1e4) for x in inputs[:4]))
     isolation.require_same_bits(
-        subject.run(loud, Layout.from_segment_ids(ids)), results, "with 1e4 in padding"
+        config.run(loud, Layout.from_segment_ids(ids)), results, "with 1e4 in padding"
     )
     assert not any(results[name][is_padding].any() for name in ("out", "dq", "dk", "dv"))
 
 
 @pytest.mark.targets(without=["interpreted", "emulated"])
 @pytest.mark.parametrize("options", [{}, {"window": (900, 0)}], ids=str)
-def test_memory_is_linear_in_the_length_of_a_document(subject, options):
-    assert _peak(subject, 8192, **options) <= 4.5 * _peak(subject, 2048, **options)
+def test_memory_is_linear_in_the_length_of_a_document(config, options):
+    assert _peak(config, 8192, **options) <= 4.5 * _peak(config, 2048, **options)
 
 
 @pytest.mark.targets(only=["interpreted", "emulated"])
-def test_the_kernels_allocate_little_besides_their_results(subject):
+def test_the_kernels_allocate_little_besides_their_results(config):
     tokens = 300
-    results = 2 * tokens * subject.dim * 2 * (subject.heads + subject.kv_heads)
-    assert results <= _peak(subject, tokens, window=(3, 0)) <= 1.25 * results
+    results = 2 * tokens * config.dim * 2 * (config.heads + config.kv_heads)
+    assert results <= _peak(config, tokens, window=(3, 0)) <= 1.25 * results
 
 
-def _peak(subject, tokens, **options):
-    inputs = subject.inputs(tokens)
-    run = partial(subject.run, inputs, [0, tokens], **options)
-    if subject.device.type != "cuda":
-        return peak_bytes(run, subject.device)
+def _peak(config, tokens, **options):
+    inputs = config.inputs(tokens)
+    run = partial(config.run, inputs, [0, tokens], **options)
+    if config.device.type != "cuda":
+        return peak_bytes(run, config.device)
     run()  # cuBLAS allocates its workspaces on first use
     # Bytes asked for, since the allocator may hand out a cached block that is 1 MB larger.
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

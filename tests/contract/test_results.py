@@ -6,48 +6,48 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packattn import Layout
-from packattn.checks import accuracy, counting
-from packattn.checks.subject import Inputs
+from packattn.backend_checks import accuracy, counting
+from packattn.backend_checks.config import Inputs
 from tests.contract.helpers import FORMS, cut, matches_reference, probe
 
 EDGES = [size + step for size in (16, 32, 64, 128) for step in (-1, 0, 1)]
 
 
-def test_documents_do_not_mix(subject):
-    assert probe(subject, [0, 3, 5], 5) == [0, 0.5, 1, 3, 3.5]
+def test_documents_do_not_mix(config):
+    assert probe(config, [0, 3, 5], 5) == [0, 0.5, 1, 3, 3.5]
 
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_partial_tiles(target, causal):
     layout = Layout.from_lengths([1, 63, 64, 65, 127, 129])
-    accuracy.check(target.subject(heads=4, kv_heads=2), layout, 449, causal=causal)
+    accuracy.check(target.config(heads=4, kv_heads=2), layout, 449, causal=causal)
 
 
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_query_sees_exactly_its_keys(target, form, causal):
-    subject = target.subject(**FORMS[form])
+    config = target.config(**FORMS[form])
     for lengths in [0, *EDGES[:9]], EDGES[9:], [1, 257]:  # the reference is quadratic in each
-        counting.check(subject, Layout.from_lengths(lengths), sum(lengths), causal=causal)
+        counting.check(config, Layout.from_lengths(lengths), sum(lengths), causal=causal)
 
 
 @pytest.mark.targets(only=["interpreted"])
-def test_each_query_sees_exactly_its_keys_in_a_small_pack(subject):
-    counting.check(subject, Layout.from_lengths([0, 1, 33, 65]), 99)
+def test_each_query_sees_exactly_its_keys_in_a_small_pack(config):
+    counting.check(config, Layout.from_lengths([0, 1, 33, 65]), 99)
 
 
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("form", FORMS)
 def test_long_documents_among_short_ones(target, form):
-    accuracy.check(target.subject(**FORMS[form]), Layout.from_lengths([5, 330, 0, 256, 20]), 620)
+    accuracy.check(target.config(**FORMS[form]), Layout.from_lengths([5, 330, 0, 256, 20]), 620)
 
 
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("form", ["bf16-64-G2", "fp16-128-G1"])
 def test_a_document_long_enough_for_the_backward_that_is_not_deterministic(target, form):
     layout = Layout.from_lengths([5, 790, 20])
-    accuracy.check(target.subject(**FORMS[form]), layout, 820, deterministic=False)
+    accuracy.check(target.config(**FORMS[form]), layout, 820, deterministic=False)
 
 
 def test_random_packs(target):
@@ -62,21 +62,21 @@ def test_random_packs(target):
     )
     def check(lengths, padding, form, **options):
         layout = Layout.from_lengths(lengths)
-        accuracy.check(target.subject(**form), layout, sum(lengths) + padding, **options)
+        accuracy.check(target.config(**form), layout, sum(lengths) + padding, **options)
 
     check()
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.125])
 @pytest.mark.targets(without=["cuda"])
-def test_a_scale_that_is_not_positive(subject, scale):
-    accuracy.check(subject, [0, 5, 75], 75, scale=scale)
+def test_a_scale_that_is_not_positive(config, scale):
+    accuracy.check(config, [0, 5, 75], 75, scale=scale)
 
 
 @pytest.mark.targets(slow=["emulated"])
 @pytest.mark.parametrize("group", [3, 7])
 def test_groups_that_do_not_divide_a_tile(target, group):
-    accuracy.check(target.subject(heads=group), [0, 11, 78], 80)
+    accuracy.check(target.config(heads=group), [0, 11, 78], 80)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
@@ -84,28 +84,28 @@ def test_groups_that_do_not_divide_a_tile(target, group):
     ("dim", "v_dim"),
     [(1, 1), (8, 8), (40, 40), (72, 72), (80, 80), (96, 96), (192, 192), (192, 128), (256, 256)],
 )
-def test_other_head_sizes(target, dim, v_dim):
-    accuracy.check(target.subject(dim=dim, v_dim=v_dim, heads=1), [0, 3, 69], 70)
+def test_other_head_dims(target, dim, v_dim):
+    accuracy.check(target.config(dim=dim, v_dim=v_dim, heads=1), [0, 3, 69], 70)
 
 
 @pytest.mark.targets(only=["torch"])
-def test_a_head_size_past_the_kernels(target):
-    accuracy.check(target.subject(dim=512), [0, 3, 69], 70)
+def test_a_head_dim_past_the_kernels(target):
+    accuracy.check(target.config(dim=512), [0, 3, 69], 70)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
 def test_float32_is_not_cut_down_to_tf32(target):
-    subject = target.subject(torch.float32)
-    inputs = subject.inputs(80)
-    found = subject.run(inputs, [0, 10, 80])
+    config = target.config(torch.float32)
+    inputs = config.inputs(80)
+    found = config.run(inputs, [0, 10, 80])
     for name, exact in accuracy.dense(inputs, [0, 10, 80], torch.float64).items():
         accuracy.require_close(name, found[name], exact, 2e-5)  # TF32 is 50 times worse
 
 
-def _check_extreme_scores(subject):
-    q, k, v, d_out = subject.inputs(2)[:4]
+def _check_extreme_scores(config):
+    q, k, v, d_out = config.inputs(2)[:4]
     inputs = Inputs(q.fill_(6), k.fill_(-6), v.fill_(1), (4 * d_out).round())
-    results = subject.run(inputs, [0, 1, 2])
+    results = config.run(inputs, [0, 1, 2])
     assert torch.equal(results["out"], v)
     assert torch.equal(results["dv"], inputs.d_out)
     assert not results["dq"].any()
@@ -113,32 +113,32 @@ def _check_extreme_scores(subject):
 
 
 def test_extreme_scores(target):
-    _check_extreme_scores(target.subject(**FORMS["fp16-128-G1"]))
+    _check_extreme_scores(target.config(**FORMS["fp16-128-G1"]))
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
 def test_extreme_scores_in_a_small_head(target):
-    _check_extreme_scores(target.subject(torch.float16, dim=16, heads=1))
+    _check_extreme_scores(target.config(torch.float16, dim=16, heads=1))
 
 
-def test_empty_documents(subject):
-    inputs = subject.inputs(5)
-    plain = matches_reference(subject, inputs, [0, 5])
-    torch.testing.assert_close(subject.run(inputs, [0, 0, 0, 5, 5]), plain, rtol=0, atol=0)
+def test_empty_documents(config):
+    inputs = config.inputs(5)
+    plain = matches_reference(config, inputs, [0, 5])
+    torch.testing.assert_close(config.run(inputs, [0, 0, 0, 5, 5]), plain, rtol=0, atol=0)
 
 
-def test_no_tokens_give_an_empty_output_in_the_graph(subject):
-    results = subject.run(subject.inputs(0), [0])
+def test_no_tokens_give_an_empty_output_in_the_graph(config):
+    results = config.run(config.inputs(0), [0])
     assert results["out"].shape == results["dq"].shape == (0, 2, 64)
     assert results["dk"].shape == (0, 1, 64)
 
 
 @pytest.mark.targets(slow=["emulated", "cpu"], without=["interpreted"])
-def test_more_documents_than_a_grid_axis_holds(subject, gpu):
+def test_more_documents_than_a_grid_axis_holds(config, gpu):
     if gpu:  # Emulated blocks run one after another, so one persistent block draws every job.
         gpu.instruction_limit *= 8
-    inputs = subject.inputs(140_000)
-    results = subject.run(inputs, torch.arange(0, 140_001, 2))
+    inputs = config.inputs(140_000)
+    results = config.run(inputs, torch.arange(0, 140_001, 2))
     for start in 0, 131_000, 139_800:
         part = {
             name: x[:, start : start + 200] if name == "lse" else x[start : start + 200]
@@ -148,7 +148,7 @@ def test_more_documents_than_a_grid_axis_holds(subject, gpu):
 
 
 @pytest.mark.targets(slow=["interpreted"])
-def test_enough_documents_for_three_rounds_of_search(subject):
+def test_enough_documents_for_three_rounds_of_search(config):
     lengths = [0] * 1100
     lengths[0], lengths[31], lengths[33], lengths[1023], lengths[1025], lengths[-1] = range(1, 7)
-    accuracy.check(subject, Layout.from_lengths(lengths), 24)
+    accuracy.check(config, Layout.from_lengths(lengths), 24)

@@ -13,9 +13,9 @@ DIM = 128
 
 def launches(lengths, group=1, dim=DIM, arch="sm_80", **options):
     target = Target("cuda", "emulated", arch)
-    subject = target.subject(dim=dim, heads=group)
+    config = target.config(dim=dim, heads=group)
     with target.running() as gpu:
-        subject.run(subject.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
+        config.run(config.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
     return gpu.launches
 
 
@@ -24,8 +24,8 @@ def counted(lengths, **options):
 
 
 def floor(lengths, group=1):
-    subject = Target("cuda", "emulated").subject()
-    return counts.floor(Case("", lengths, group, 1, DIM, subject.dtype, subject.device))
+    config = Target("cuda", "emulated").config()
+    return counts.floor(Case("", lengths, group, 1, DIM, config.dtype, config.device))
 
 
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -5,28 +5,28 @@ import torch
 
 from packattn import Layout
 from packattn.arguments import build_call
+from packattn.backend_checks import accuracy, counting, isolation
 from packattn.backends import cuda
-from packattn.checks import accuracy, counting, isolation
 from tests.contract.helpers import matches_reference
 from tests.targets import Target
 
 LONG = 768  # kLongDocument
 
-# At head size 128, the long backward has two teams on sm_80 and one on sm_89.
-both_forms = pytest.mark.parametrize("subject", ["sm_80", "sm_89"], indirect=True)
+# At head dim 128, the long backward has two teams on sm_80 and one on sm_89.
+both_forms = pytest.mark.parametrize("config", ["sm_80", "sm_89"], indirect=True)
 
 
 @pytest.fixture
-def subject(request):
+def config(request):
     target = Target("cuda", "emulated", getattr(request, "param", "sm_80"))
     with target.running(seed=1):
-        yield target.subject(dim=128, heads=3)
+        yield target.config(dim=128, heads=3)
 
 
-def test_either_side_of_the_long_backward(subject):
+def test_either_side_of_the_long_backward(config):
     lengths = [LONG - 1, LONG]
-    subject = subject._replace(heads=1)
-    counting.check(subject, Layout.from_lengths(lengths), sum(lengths) + 2, deterministic=False)
+    config = config._replace(heads=1)
+    counting.check(config, Layout.from_lengths(lengths), sum(lengths) + 2, deterministic=False)
 
 
 @both_forms
@@ -35,29 +35,29 @@ def test_either_side_of_the_long_backward(subject):
     [{"causal": False}, {"window": (LONG, 0)}, {"causal": False, "window": (7, LONG)}],
     ids=["full", "left", "right"],
 )
-def test_masks_in_the_long_backward(subject, options):
-    counting.check(subject._replace(heads=1), [0, 5, 930], 930, deterministic=False, **options)
+def test_masks_in_the_long_backward(config, options):
+    counting.check(config._replace(heads=1), [0, 5, 930], 930, deterministic=False, **options)
 
 
 @both_forms
-def test_the_long_backward_with_a_negative_scale_padding_and_a_gradient_for_the_lse(subject):
+def test_the_long_backward_with_a_negative_scale_padding_and_a_gradient_for_the_lse(config):
     layout = Layout.from_segment_ids([0] * 3 + [1] * (LONG + 9) + [0] * 70 + [2] * 20)
-    inputs = subject.inputs(LONG + 102)
+    inputs = config.inputs(LONG + 102)
     d_lse = torch.randn(3, LONG + 102, generator=torch.Generator().manual_seed(0))
     options = {"deterministic": False, "scale": -0.1}
-    matches_reference(subject, inputs._replace(d_lse=d_lse), layout, **options)
+    matches_reference(config, inputs._replace(d_lse=d_lse), layout, **options)
 
 
 @pytest.mark.parametrize("window", [(0, 0), (5, 0), (0, 20), (16, 16), (47, 1)], ids=str)
-def test_narrow_windows_mix_local_rows_with_others_in_every_tile(subject, window):
+def test_narrow_windows_mix_local_rows_with_others_in_every_tile(config, window):
     layout, options = Layout.from_lengths([150, 64, 81]), {"causal": False, "window": window}
-    counting.check(subject, layout, 300, **options)
-    isolation.check(subject, layout, 300, **options)
+    counting.check(config, layout, 300, **options)
+    isolation.check(config, layout, 300, **options)
 
 
 @pytest.mark.parametrize("kv_heads", [3, 6, 8])
-def test_each_way_to_put_key_heads_side_by_side(subject, kv_heads):
-    accuracy.check(subject._replace(dim=64, heads=kv_heads, kv_heads=kv_heads), [0, 70, 75], 80)
+def test_each_way_to_put_key_heads_side_by_side(config, kv_heads):
+    accuracy.check(config._replace(dim=64, heads=kv_heads, kv_heads=kv_heads), [0, 70, 75], 80)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +70,12 @@ def test_each_way_to_put_key_heads_side_by_side(subject, kv_heads):
         ([0, 50, 900], [2**31 - 1, -1]),
     ],
 )
-def test_offsets_that_no_check_has_seen_stay_inside_the_tensors(subject, offsets, used):
+def test_offsets_that_no_check_has_seen_stay_inside_the_tensors(config, offsets, used):
     """The emulator raises at any access outside an allocation."""
-    q, k, v, d_out, _ = subject._replace(heads=1).inputs(900)
+    q, k, v, d_out, _ = config._replace(heads=1).inputs(900)
     call = build_call(q, k, v, [0, 900], deterministic=False)._replace(
-        q_offsets=torch.tensor(offsets, dtype=torch.int32),
-        q_used=used and torch.tensor(used, dtype=torch.int32),
+        cu_seqlens_q=torch.tensor(offsets, dtype=torch.int32),
+        seqused_q=used and torch.tensor(used, dtype=torch.int32),
     )
     out, lse = cuda.forward(call)
     gradients = cuda.backward(call, out, lse, d_out, None)
@@ -85,18 +85,18 @@ def test_offsets_that_no_check_has_seen_stay_inside_the_tensors(subject, offsets
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("rise", [-9, 1, 4, 30])
-def test_scores_that_rise_from_tile_to_tile(subject, dtype, rise):
+def test_scores_that_rise_from_tile_to_tile(config, dtype, rise):
     """The forward raises a row's shift only once its weights have grown by about e^4."""
-    subject = subject._replace(heads=1, dtype=dtype)
-    inputs = subject.inputs(400)
+    config = config._replace(heads=1, dtype=dtype)
+    inputs = config.inputs(400)
     inputs.q[:, :, 0] = torch.arange(400)[:, None] % 3 * 4  # a third of the rows stay level
     inputs.k[:, :, 0] = torch.arange(400)[:, None] / 64 * rise * 128**0.5 / 8
-    matches_reference(subject, inputs, [0, 400])
+    matches_reference(config, inputs, [0, 400])
 
 
-def test_a_row_keeps_its_bits_when_its_neighbours_raise_their_shifts(subject):
-    subject = subject._replace(heads=1)
-    inputs = subject.inputs(400)
-    before = subject.run(inputs, [0, 400])["out"]
+def test_a_row_keeps_its_bits_when_its_neighbours_raise_their_shifts(config):
+    config = config._replace(heads=1)
+    inputs = config.inputs(400)
+    before = config.run(inputs, [0, 400])["out"]
     inputs.q[1::2] *= 16
-    assert torch.equal(subject.run(inputs, [0, 400])["out"][::2], before[::2])
+    assert torch.equal(config.run(inputs, [0, 400])["out"][::2], before[::2])

@@ -8,7 +8,7 @@ import triton
 
 from emulator import binaries, build, extension
 
-# Two element types at two head sizes. The long backward has a second, smaller form at 128.
+# Two element types at two head dims. The long backward has a second, smaller form at 128.
 KERNELS = {"forward": 4, "backward": 4, "backward_long": 10}
 sources = pytest.mark.parametrize("source", KERNELS)
 

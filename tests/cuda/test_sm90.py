@@ -8,9 +8,9 @@ import torch
 from emulator import tensor_map
 from packattn import Layout, backends
 from packattn.arguments import build_call
+from packattn.backend_checks import accuracy, counting, isolation
+from packattn.backend_checks.config import Inputs
 from packattn.backends import gpu as devices
-from packattn.checks import accuracy, counting, isolation
-from packattn.checks.subject import Inputs
 from tests.contract.helpers import matches_reference
 from tests.targets import Target
 
@@ -45,11 +45,11 @@ def kernels(gpu):
 
 
 def test_sm_90_runs_the_wgmma_kernels(hopper):
-    subject = HOPPER.subject()
-    subject.run(subject.inputs(800), [0, 800])
+    config = HOPPER.config()
+    config.run(config.inputs(800), [0, 800])
     assert kernels(hopper) == ["forward", "backward"]
     hopper.launches.clear()
-    subject.run(subject.inputs(800), [0, 800], deterministic=False)
+    config.run(config.inputs(800), [0, 800], deterministic=False)
     assert kernels(hopper) == ["forward", "start_sums", "backward", "finish_sums"]
 
 
@@ -57,33 +57,33 @@ def test_sm_90_runs_the_wgmma_kernels(hopper):
 @pytest.mark.parametrize("group", [1, 4])
 def test_every_pair_at_the_edges_of_narrow_steps_tiles_and_spans(hopper, group, options):
     lengths = [8, 9, 32, 33, 64, 65, 96, 97, 128, 129, 193, 257]
-    counting.check(HOPPER.subject(heads=group), offsets_of(lengths), sum(lengths), **options)
+    counting.check(HOPPER.config(heads=group), offsets_of(lengths), sum(lengths), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": (9, 40), "causal": False}], ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (12, 2), (7, 1), (8, 4), (16, 1)])
 def test_groups_fold_into_bundles(hopper, heads, kv_heads, options):
-    subject = HOPPER.subject(heads=heads, kv_heads=kv_heads)
-    accuracy.check(subject, offsets_of([1, 0, 21, 150]), 180, **options)
+    config = HOPPER.config(heads=heads, kv_heads=kv_heads)
+    accuracy.check(config, offsets_of([1, 0, 21, 150]), 180, **options)
 
 
 def test_a_group_with_more_heads_than_a_tile_has_rows(hopper):
-    accuracy.check(HOPPER.subject(heads=128), offsets_of([1, 6]), 9)
+    accuracy.check(HOPPER.config(heads=128), offsets_of([1, 6]), 9)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, dim):
     """One block goes round every ring many times, and 132 have at most one job each."""
-    subject = HOPPER.subject(dim=dim)
+    config = HOPPER.config(dim=dim)
     offsets = offsets_of([5, 0, 0, 70, 20, 20, 300, 0, 1, 40, 130, 64, 3])
-    inputs = subject.inputs(offsets[-1] + 140)
+    inputs = config.inputs(offsets[-1] + 140)
     with HOPPER.running() as gpu:
-        expected = matches_reference(subject, inputs, offsets)
+        expected = matches_reference(config, inputs, offsets)
         assert all(7 < launch.grid[0] < 132 for launch in gpu.launches)
     for seed, blocks in enumerate([1, 1, 1, 2, 7]):
         with HOPPER.running(seed) as gpu:
             set_multiprocessors(monkeypatch, blocks)
-            isolation.require_same_bits(subject.run(inputs, offsets), expected, f"on {blocks}")
+            isolation.require_same_bits(config.run(inputs, offsets), expected, f"on {blocks}")
             assert {launch.grid[0] for launch in gpu.launches} == {blocks}
 
 
@@ -91,21 +91,21 @@ def test_a_buffer_keeps_nothing_of_the_document_before(hopper, monkeypatch):
     set_multiprocessors(monkeypatch, 1)
     layout = Layout.from_lengths([128, 1, 200, 30, 64, 33, 129, 5, 140, 17])
     for dim in 64, 128:
-        isolation.check(HOPPER.subject(dim=dim, heads=1), layout, 760)
+        isolation.check(HOPPER.config(dim=dim, heads=1), layout, 760)
 
 
 @pytest.mark.parametrize("group", [1, 6])
 def test_a_short_box_reads_nothing_outside_its_document(hopper, group):
     """Over a pack of padding, the bytes touched grow by the document's inputs and no row more."""
-    subject, length = HOPPER.subject(dim=128, heads=group), 5
-    inputs = subject.inputs(200)
-    subject.run(inputs, Layout.from_segment_ids([0] * 200))
+    config, length = HOPPER.config(dim=128, heads=group), 5
+    inputs = config.inputs(200)
+    config.run(inputs, Layout.from_segment_ids([0] * 200))
     blank = [launch.bytes_touched for launch in hopper.launches]
-    subject.run(inputs, Layout.from_segment_ids([0] * 90 + [1] * length + [0] * 105))
+    config.run(inputs, Layout.from_segment_ids([0] * 90 + [1] * length + [0] * 105))
     forward, backward = (
         b.bytes_touched - a for a, b in zip(blank, hopper.launches[2:], strict=True)
     )
-    row = 2 * subject.dim
+    row = 2 * config.dim
     assert 0 <= forward - length * row * (group + 2) < row
     assert 0 <= backward - length * row * (3 * group + 2) < row + 64 * group
 
@@ -122,33 +122,33 @@ def test_a_short_box_reads_nothing_outside_its_document(hopper, group):
 def test_long_documents_add_up_their_dq(hopper, monkeypatch, form, options):
     """They end in a narrow step of a lone seat and in a short second seat, among short ones."""
     set_multiprocessors(monkeypatch, 3)
-    subject, offsets = HOPPER.subject(**form), offsets_of([3, 769, 0, 150, 870])
-    inputs = subject.inputs(offsets[-1] + 9)
-    d_lse = torch.randn(subject.heads, len(inputs.q), generator=torch.Generator().manual_seed(0))
+    config, offsets = HOPPER.config(**form), offsets_of([3, 769, 0, 150, 870])
+    inputs = config.inputs(offsets[-1] + 9)
+    d_lse = torch.randn(config.heads, len(inputs.q), generator=torch.Generator().manual_seed(0))
     inputs = inputs._replace(d_lse=d_lse)
-    results = subject.run(inputs, offsets, deterministic=False, **options)
+    results = config.run(inputs, offsets, deterministic=False, **options)
     assert "finish_sums" in kernels(hopper)
     accuracy.compare(results, inputs, offsets, **options)
 
 
 def test_nan_stays_out_of_the_sums_of_a_long_document(hopper, monkeypatch):
     set_multiprocessors(monkeypatch, 1)
-    subject, offsets = HOPPER.subject(), offsets_of([770, 775, 780])
-    inputs, kept = subject.inputs(offsets[-1]), slice(770, 1545)
+    config, offsets = HOPPER.config(), offsets_of([770, 775, 780])
+    inputs, kept = config.inputs(offsets[-1]), slice(770, 1545)
     poisoned = Inputs(*(torch.full_like(x, torch.nan) for x in inputs[:4]))
     for x, clean in zip(poisoned[:4], inputs, strict=False):
         x[kept] = clean[kept]
-    found = isolation.rows(subject.run(poisoned, offsets, deterministic=False), kept)
+    found = isolation.rows(config.run(poisoned, offsets, deterministic=False), kept)
     accuracy.compare(found, Inputs(*(x[kept] for x in inputs[:4])), [0, 775])
 
 
 @pytest.mark.parametrize("offsets", [[0, 900, 5000], [-7, 300, 810], [40, 850, 850]], ids=str)
 def test_offsets_out_of_range_stay_inside_every_buffer(hopper, offsets):
     """Their check may still be in flight. The emulator refuses any access outside a tensor."""
-    subject = HOPPER.subject(heads=1)
-    inputs = subject.inputs(900)
+    config = HOPPER.config(heads=1)
+    inputs = config.inputs(900)
     call = build_call(*inputs[:3], [0, 1, 900])._replace(
-        q_offsets=torch.tensor(offsets, dtype=torch.int32), deterministic=False
+        cu_seqlens_q=torch.tensor(offsets, dtype=torch.int32), deterministic=False
     )
     cuda = backends.BACKENDS["cuda"]
     out, lse = cuda.forward(call)
@@ -166,8 +166,8 @@ def test_no_tensor_map_has_a_stride_of_zero(hopper, monkeypatch):
         return encode(data_type, address, sizes, steps, *rest, **options)
 
     monkeypatch.setattr(tensor_map, "encode", recording)
-    subject = HOPPER.subject()
-    q, k, v, d_out = subject.inputs(9)[:4]
-    matches_reference(subject, Inputs(q[:, :1].expand_as(q), k, v[:1].expand_as(v), d_out), [0, 9])
-    accuracy.check(subject, [0, 1], 1)
+    config = HOPPER.config()
+    q, k, v, d_out = config.inputs(9)[:4]
+    matches_reference(config, Inputs(q[:, :1].expand_as(q), k, v[:1].expand_as(v), d_out), [0, 9])
+    accuracy.check(config, [0, 1], 1)
     assert min(strides) > 0

@@ -47,9 +47,9 @@ def calibrated():
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_our_forms_are_tritons(calibrated, dim):
-    subject = HOPPER.subject(dim=dim, heads=1)
+    config = HOPPER.config(dim=dim, heads=1)
     with HOPPER.running() as gpu:
-        subject.run(subject.inputs(9), [0, 9])
+        config.run(config.inputs(9), [0, 9])
     shipped = forms(s for launch in gpu.launches for s in launch.program.entry.body.statements)
     assert len(shipped) == 6 + 2  # products and copies
     assert shipped - calibrated == set()

@@ -33,7 +33,7 @@ def compiled(source):
         log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         listing = build.run([triton.knobs.nvidia.nvdisasm.path, "-c", str(cubin)])
     kernels = re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]
-    assert len(kernels) >= 4, "two element types at two head sizes"
+    assert len(kernels) >= 4, "two element types at two head dims"
     return Compiled(log, kernels)
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from emulator import Device, tensor_map
+from emulator import EmulatedGpu, tensor_map
 from packattn import backends
 from packattn.arguments import build_call
 from packattn.backends import cuda, tuning
@@ -64,17 +64,17 @@ def test_auto_falls_back_from_an_old_driver_and_asks_it_once(hopper, monkeypatch
     monkeypatch.setattr(tuning, "prefers_cuda", lambda *_: True)
     x = torch.zeros(4, 1, 64, dtype=torch.bfloat16)
     call = build_call(x, x, x, [0, 4])
-    assert backends.choose("auto", call) is backends.triton
+    assert backends.choose(call) is backends.triton
     with pytest.raises(ValueError, match=r"this one is for 11\.8\. Upgrade the driver"):
-        backends.choose("cuda", call)
+        backends.choose(call._replace(backend="cuda"))
     assert asked == [1]
 
 
 def test_an_old_nvccs_module_warns_and_runs_the_sm_80_kernels(hopper, monkeypatch):
     pretend(monkeypatch, CUDA_VERSION=12040)
-    subject = HOPPER.subject()
+    config = HOPPER.config()
     with pytest.warns(RuntimeWarning, match=r"nvcc 12\.8 or later.*built with 12\.4") as caught:
-        matches_reference(subject, subject.inputs(90), [0, 5, 90])
+        matches_reference(config, config.inputs(90), [0, 5, 90])
     assert len(caught) == 1
     assert {"sm80" in launch.name for launch in hopper.launches} == {True}
 
@@ -88,7 +88,7 @@ from tests.targets import Target
 target = Target("cuda", "emulated", "sm_90")
 with target.running() as gpu:
     cuda.probe_tma(torch.device("cpu"))
-    matches_reference(target.subject(), target.subject().inputs(90), [0, 5, 90])
+    matches_reference(target.config(), target.config().inputs(90), [0, 5, 90])
     assert {"sm80" in launch.name for launch in gpu.launches} == {True}
     print(cuda.extension.load().SOURCE_DIGEST)
 """
@@ -122,7 +122,7 @@ def test_an_unknown_set_of_kernels_is_refused():
 def test_maps_of_tensors_under_128_kb_lose_bit_21(hopper, monkeypatch, tokens, heads, is_large):
     """With its repeated axis counted, the map of 1,023 tokens would span more than that."""
     sent = []
-    monkeypatch.setattr(Device, "launch", lambda *arguments: sent.extend(arguments[5]))
+    monkeypatch.setattr(EmulatedGpu, "launch", lambda *arguments: sent.extend(arguments[5]))
     x = torch.zeros(tokens, heads, 64, dtype=torch.bfloat16)
     cuda.forward(build_call(x, x, x, [0, tokens]))
     _, *maps = b"".join(sent).split(tensor_map.MAGIC)

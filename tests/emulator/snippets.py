@@ -5,7 +5,7 @@ import struct
 
 import torch
 
-from emulator import Device, ptx
+from emulator import EmulatedGpu, ptx
 from emulator.program import Program
 from emulator.targets import TARGETS
 
@@ -45,8 +45,8 @@ def run(
     """By default `x` counts up from 0 and `y` is -1, in 1,024 words each. Returns `y` too."""
     x = torch.arange(1024, dtype=torch.int32) if x is None else x
     y = torch.full((1024,), -1, dtype=torch.int32) if y is None else y
-    program = Program(ptx.Module(source(body, **frame)).entries["snippet"], registers)
-    launch = Device(TARGETS[arch], seed, instruction_limit=100_000).launch(
+    program = Program(ptx.PtxModule(source(body, **frame)).entries["snippet"], registers)
+    launch = EmulatedGpu(TARGETS[arch], seed, instruction_limit=100_000).launch(
         program,
         blocks if isinstance(blocks, tuple) else (blocks, 1, 1),
         threads if isinstance(threads, tuple) else (threads, 1, 1),

@@ -78,7 +78,7 @@ def test_triton_product_fails_without_its_synchronisation(index, removed, error)
     entry = triton_product(PRODUCTS[index])[2].program.entry
     text, count = re.subn(rf"(@!?%\w+\s+)?{removed}[^;]*;", "", entry.module.text)
     assert count
-    broken = Program(ptx.Module(text).entries[entry.name])
+    broken = Program(ptx.PtxModule(text).entries[entry.name])
     with mock.patch.object(triton_driver, "_program", return_value=broken), pytest.raises(error):
         PRODUCTS[index].run()
 
@@ -124,15 +124,15 @@ EXCEPTIONS = {
 
 
 @pytest.mark.targets(only=["emulated"])
-def test_our_kernels_use_only_calibrated_forms(subject, gpu):
-    attend(subject)
+def test_our_kernels_use_only_calibrated_forms(config, gpu):
+    attend(config)
     assert uncalibrated(gpu.launches) == set()
 
 
 @pytest.mark.targets(only=["cuda"], without=["gpu"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_wide_cuda_kernels_use_only_calibrated_forms(target, gpu, dtype):
-    attend(target.subject(dtype, dim=128))
+    attend(target.config(dtype, dim=128))
     assert uncalibrated(gpu.launches) == set()
 
 
@@ -141,19 +141,19 @@ def test_wide_cuda_kernels_use_only_calibrated_forms(target, gpu, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_every_option_uses_only_calibrated_forms(target, gpu, dtype):
     numbers = {"alibi_slopes": torch.ones(2), "sinks": torch.ones(2), "softcap": 5.0}
-    attend(target.subject(dtype), window=(9, 0), dropout_p=0.1, **numbers)
+    attend(target.config(dtype), window=(9, 0), dropout_p=0.1, **numbers)
     assert uncalibrated(gpu.launches) == set()
 
 
-def attend(subject, **options):
+def attend(config, **options):
     q, k, v = (
-        torch.ones(800, heads, subject.dim, dtype=subject.dtype, requires_grad=True)
-        for heads in (subject.heads, subject.kv_heads, subject.kv_heads)
+        torch.ones(800, heads, config.dim, dtype=config.dtype, requires_grad=True)
+        for heads in (config.heads, config.kv_heads, config.kv_heads)
     )
     offsets = [0, 9, 800]
     for deterministic in True, False:
         out = packattn.attention(
-            q, k, v, offsets, backend=subject.backend, deterministic=deterministic, **options
+            q, k, v, offsets, backend=config.backend, deterministic=deterministic, **options
         )
         out.backward(out)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 import emulator
 import packattn
-from emulator import LaunchError, UnsupportedError, tensor_map
+from emulator import LaunchError, NotEmulatedError, tensor_map
 from packattn.backends import gpu as packattn_gpu
 from tests.emulator import cuda_sources
 from tests.emulator.snippets import run
@@ -72,7 +72,7 @@ def test_forbidden_tensor_map_is_refused(change, message):
     ],
 )
 def test_what_is_not_emulated_is_named(statement, name):
-    with pytest.raises(UnsupportedError, match=f"snippet: cannot emulate {name}\n  PTX line 12"):
+    with pytest.raises(NotEmulatedError, match=f"snippet: cannot emulate {name}\n  PTX line 12"):
         run(statement)
 
 

@@ -5,58 +5,56 @@ import torch
 
 from bench import counts
 from packattn import Layout
+from packattn.backend_checks import accuracy
 from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.forward import attention_forward
 from packattn.bench.case import Case
 from packattn.bench.workloads import draw
-from packattn.checks import accuracy
 
 pytestmark = pytest.mark.targets(only=["triton"], without=["interpreted", "gpu"])
 DTYPES = {1: torch.float16, 4: torch.bfloat16}  # by group: the forms that are compiled anyway
 
 
-def counted(gpu, subject, lengths, **options):
+def counted(gpu, config, lengths, **options):
     gpu.launches.clear()
-    subject.run(subject.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
+    config.run(config.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
     return counts.Counts.of(gpu.launches)
 
 
 @pytest.mark.parametrize("group", [1, 4])
 @pytest.mark.parametrize(("workload", "most_flops"), [("gsm8k", 2.6), ("sst2", 6.5)])
 def test_short_documents_stay_near_the_floor(target, gpu, workload, most_flops, group):
-    subject, lengths = target.subject(DTYPES[group], 128, group), draw(workload, 4096)
-    found = counted(gpu, subject, lengths)
-    least_bytes, useful = counts.floor(Case(workload, lengths, group, 1, 128, subject.dtype, None))
+    config, lengths = target.config(DTYPES[group], 128, group), draw(workload, 4096)
+    found = counted(gpu, config, lengths)
+    least_bytes, useful = counts.floor(Case(workload, lengths, group, 1, 128, config.dtype, None))
     assert least_bytes <= found.bytes_touched <= 1.1 * least_bytes
     assert useful <= found.tensor_flops <= most_flops * useful
     assert found.launches <= 4
 
 
-def test_a_window_skips_the_tiles_outside_it(gpu, subject):
-    whole = counted(gpu, subject, [4096]).tensor_flops
-    assert counted(gpu, subject, [4096], window=(128, 0)).tensor_flops <= whole / 5
+def test_a_window_skips_the_tiles_outside_it(gpu, config):
+    whole = counted(gpu, config, [4096]).tensor_flops
+    assert counted(gpu, config, [4096], window=(128, 0)).tensor_flops <= whole / 5
 
 
-def test_work_follows_the_real_tiles(gpu, subject):
+def test_work_follows_the_real_tiles(gpu, config):
     """One long document does not make short ones cost more, as a grid of the longest would."""
-    long, short = counted(gpu, subject, [1024]), counted(gpu, subject, [4] * 250)
-    both = counted(gpu, subject, [4] * 250 + [1024])
+    long, short = counted(gpu, config, [1024]), counted(gpu, config, [4] * 250)
+    both = counted(gpu, config, [4] * 250 + [1024])
     assert both.tensor_flops == long.tensor_flops + short.tensor_flops
     assert both.instructions <= 1.1 * (long.instructions + short.instructions)
 
 
-def test_new_lengths_cause_no_new_compile(subject, monkeypatch):
+def test_new_lengths_cause_no_new_compile(config, monkeypatch):
     def compiled():
         kernels = attention_forward, attention_backward
         return sum(len(cache[0]) for k in kernels for cache in k.device_caches.values())
 
     # With no form, every launch asks Triton, so this also shows that one form is one kernel.
     monkeypatch.setattr("packattn.backends.triton.launch._form", lambda *arguments: None)
-    accuracy.check(subject, [0, 3, 10], 10)
+    accuracy.check(config, [0, 3, 10], 10)
     before = compiled()
     for lengths in [1], [16], [16] * 16, [17, 0, 200], [1] * 33:
-        accuracy.check(
-            subject, Layout.from_lengths(lengths), sum(lengths), window=(len(lengths), 0)
-        )
-    accuracy.check(subject._replace(heads=32, kv_heads=16), Layout.from_segment_ids([0, 1, 1]), 3)
+        accuracy.check(config, Layout.from_lengths(lengths), sum(lengths), window=(len(lengths), 0))
+    accuracy.check(config._replace(heads=32, kv_heads=16), Layout.from_segment_ids([0, 1, 1]), 3)
     assert compiled() == before > 0

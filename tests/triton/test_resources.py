@@ -43,8 +43,8 @@ def sweep(*axes, quick):
         quick=[(arch, *form) for arch in ("sm_80", "sm_90") for form in TUNED],
     ),
 )
-def test_the_tuned_kernels(arch, dtype, head_size, group):
-    kernels = compile_kernels(arch, dtype, head_size, group)
+def test_the_tuned_kernels(arch, dtype, head_dim, group):
+    kernels = compile_kernels(arch, dtype, head_dim, group)
     assert len(kernels) == 4
     for kernel in kernels:
         code = list(kernel.machine_code.values())
@@ -66,8 +66,8 @@ def test_the_tuned_kernels(arch, dtype, head_size, group):
     ("head_size", "options"),
     sweep([64, 128, 256], OPTION_SETS, quick=[(128, "none"), (128, "all")]),
 )
-def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_size, options):
-    kernels = compile_kernels("sm_90", torch.float16, head_size, **OPTION_SETS[options])
+def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_dim, options):
+    kernels = compile_kernels("sm_90", torch.float16, head_dim, **OPTION_SETS[options])
     for kernel in kernels:
         assert min(map(prefetch_distance, kernel.inner_loops)) >= 1, kernel.name
     on_wgmma = [kernel for kernel in kernels if count("HGMMA", kernel.machine_code.values())]
@@ -95,6 +95,6 @@ def test_the_prefetch_distance_of_two_and_of_three_stages():
         quick=[("sm_89", torch.bfloat16, 256), ("gfx942", torch.bfloat16, 128)],
     ),
 )
-def test_every_option_fits_in_shared_memory(arch, dtype, head_size):
-    kernels = compile_kernels(arch, dtype, head_size, **EVERY_OPTION)
+def test_every_option_fits_in_shared_memory(arch, dtype, head_dim):
+    kernels = compile_kernels(arch, dtype, head_dim, **EVERY_OPTION)
     assert 0 < max(kernel.shared_memory for kernel in kernels) <= SHARED_MEMORY[arch]

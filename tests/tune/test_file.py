@@ -25,7 +25,7 @@ def auto(form=FORM, **options):
     """The backend that a new process would take."""
     tuning.load.cache_clear()
     q, k = (torch.zeros(4, heads, form.dim, dtype=form.dtype) for heads in (1 + form.grouped, 1))
-    return backends.choose("auto", build_call(q, k, k, [0, 4], **options))
+    return backends.choose(build_call(q, k, k, [0, 4], **options))
 
 
 def test_auto_takes_cuda_only_for_the_forms_that_it_won(a100):

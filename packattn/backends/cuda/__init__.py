@@ -5,15 +5,17 @@ from __future__ import annotations
 import torch
 
 from packattn.backends import gpu
+from packattn.backends.call import Call, SupportedOptions
 from packattn.backends.cuda import extension, support
 from packattn.backends.cuda.launch import backward, forward
 from packattn.backends.cuda.probe import probe_tma
-from packattn.backends.protocol import Call
 
-__all__ = ["backward", "forward", "probe_tma", "why_refused", "why_unusable"]
+__all__ = ["SUPPORTS", "backward", "forward", "probe_tma", "why_refused", "why_unusable"]
+
+SUPPORTS = SupportedOptions("seqused_q", "scale", "window_left", "window_right", "deterministic")
 
 _DTYPES = (torch.bfloat16, torch.float16)
-_HEAD_SIZES = (64, 128)
+_HEAD_DIMS = (64, 128)
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
@@ -33,26 +35,12 @@ def why_refused(call: Call) -> str | None:
     dim = q.shape[-1]
     if q.dtype not in _DTYPES:
         return f"it takes bfloat16 and float16, and q is {str(q.dtype).removeprefix('torch.')}"
-    if dim not in _HEAD_SIZES:
-        return f"it takes head sizes 64 and 128, and this one is {dim}"
+    if dim not in _HEAD_DIMS:
+        return f"it takes head dims 64 and 128, and this one is {dim}"
     if call.v.shape[-1] != dim:
-        return f"it needs v to have the head size of q, {dim}, and v has {call.v.shape[-1]}"
-    if option := _unsupported_option(call):
-        return f"it does not take {option}"
+        return f"it needs v to have the head dim of q, {dim}, and v has {call.v.shape[-1]}"
     if abs(call.scale) > _LARGEST_SCALE:
         return f"it holds scale in float32, and {call.scale} does not fit"
-    if q.numel() // dim + call.q_offsets.numel() > extension.load().INDEX_LIMIT:
+    if q.numel() // dim + call.cu_seqlens_q.numel() > extension.load().INDEX_LIMIT:
         return "it counts rows in 30 bits, and q has too many tokens for its heads"
     return None
-
-
-def _unsupported_option(call: Call) -> str | None:
-    if call.kv_offsets is not None:
-        return "cu_seqlens_k"
-    if call.softcap:
-        return "softcap"
-    if call.alibi_slopes is not None:
-        return "alibi_slopes"
-    if call.sinks is not None:
-        return "sinks"
-    return "dropout_p" if call.dropout_p else None

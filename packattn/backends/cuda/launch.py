@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from packattn.backends import gpu
+from packattn.backends.call import Call
 from packattn.backends.cuda import extension, support
-from packattn.backends.protocol import Call, Gradients, empty_results
+from packattn.backends.protocol import Gradients, empty_results
 from packattn.backends.strides import vector_strides
 
 # An address, then the bytes from one row, one token and one head to the next.
@@ -35,7 +36,7 @@ def backward(
 ) -> Gradients:
     copies: list[Tensor] = []
     bound, has_tma = _bind(call, copies)
-    d_q, d_k, d_v = (x.new_empty(x.shape) for x in call[:3])
+    d_q, d_k, d_v = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
     workspace = _workspace(out, bound.workspace_bytes())
     if out.data_ptr() % 16:
         out = out.clone()
@@ -48,7 +49,7 @@ def backward(
 
 def _bind(call: Call, copies: list[Tensor]) -> tuple[Any, bool]:
     """The extension's call, and whether its kernels read by TMA."""
-    q, k, v, offsets, used = call[:5]
+    q, k, v, offsets, used = call.q, call.k, call.v, call.cu_seqlens_q, call.seqused_q
     device = q.device
     target = gpu.driver.describe(device)
     assert target is not None

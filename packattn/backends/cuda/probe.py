@@ -7,8 +7,8 @@ import time
 import torch
 
 from packattn.backends import gpu
+from packattn.backends.call import Call
 from packattn.backends.cuda import extension, launch, support
-from packattn.backends.protocol import Call
 
 _START = 128  # tokens before the document. Whole tiles, which need no negative coordinate
 _PATIENCE = 20.0  # seconds
@@ -46,7 +46,7 @@ def _fault(device: torch.device, length: int) -> str | None:
     inputs[0, rows], inputs[1, rows] = 0, values
     zeros, v = inputs.to(device)
     offsets = torch.tensor([0, rows.start, rows.stop], dtype=torch.int32, device=device)
-    call = Call(zeros, zeros, v, offsets, None, None, None, None, None, None, 1, -1, 0, 0, 0, True)
+    call = Call(zeros, zeros, v, offsets, window_right=0)
     try:
         out, _ = launch.forward(call)
         if not _finishes(device):

@@ -1,6 +1,6 @@
 """The `torch` backend: one document at a time, from torch's own ops. It runs anything, anywhere.
 
-It reads the offsets on the host, so on a GPU it syncs.
+It reads the cu_seqlens on the host, so on a GPU it syncs.
 """
 
 from __future__ import annotations
@@ -11,9 +11,15 @@ import torch
 from torch import Tensor
 
 from packattn.backends import gpu
-from packattn.backends.protocol import Call, Gradients, empty_results, token_count
+from packattn.backends.call import Call, SupportedOptions
+from packattn.backends.protocol import Gradients, empty_results, token_count
 from packattn.backends.torch import chunked, fused
 from packattn.backends.torch.document import Document
+
+SUPPORTS = SupportedOptions(
+    "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+)  # fmt: skip
 
 
 def why_unusable(device: torch.device) -> str | None:
@@ -43,7 +49,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 def backward(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    d_q, d_k, d_v = (x.new_empty(x.shape) for x in call[:3])
+    d_q, d_k, d_v = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
     d_sinks = None if call.sinks is None else torch.zeros_like(call.sinks)
     documents = list(_documents(call))
     if sum(len(document.queries) for document in documents) < token_count(call.q):
@@ -82,17 +88,22 @@ def _documents(call: Call) -> Iterator[Document]:
         raise RuntimeError(
             "the 'torch' backend reads cu_seqlens on the host, so it cannot be captured"
         )
-    q_spans = _spans(call.q_offsets, call.q_used)
-    kv_spans = q_spans if call.kv_offsets is None else _spans(call.kv_offsets, call.kv_used)
-    q, k, v = (x[None].transpose(1, 2) if x.ndim == 3 else x.transpose(1, 2) for x in call[:3])
-    for slot, (queries, keys) in enumerate(zip(q_spans, kv_spans, strict=True)):
+    q_spans = _spans(call.cu_seqlens_q, call.seqused_q)
+    kv_spans = q_spans if call.cu_seqlens_k is None else _spans(call.cu_seqlens_k, call.seqused_k)
+    q, k, v = (
+        x[None].transpose(1, 2) if x.ndim == 3 else x.transpose(1, 2)
+        for x in (call.q, call.k, call.v)
+    )
+    for segment, (queries, keys) in enumerate(zip(q_spans, kv_spans, strict=True)):
         if queries and keys:
-            yield Document(slot, queries, keys, _cut(q, queries), _cut(k, keys), _cut(v, keys))
+            yield Document(segment, queries, keys, _cut(q, queries), _cut(k, keys), _cut(v, keys))
 
 
-def _spans(offsets: Tensor, used: Tensor | None) -> list[range]:
-    lengths = offsets.diff() if used is None else used
-    return [range(a, a + n) for a, n in zip(offsets[:-1].tolist(), lengths.tolist(), strict=True)]
+def _spans(cu_seqlens: Tensor, seqused: Tensor | None) -> list[range]:
+    lengths = cu_seqlens.diff() if seqused is None else seqused
+    return [
+        range(a, a + n) for a, n in zip(cu_seqlens[:-1].tolist(), lengths.tolist(), strict=True)
+    ]
 
 
 def _cut(x: Tensor, span: range) -> Tensor:

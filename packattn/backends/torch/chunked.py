@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from packattn.backends import dropout
-from packattn.backends.protocol import Call, Gradients
+from packattn.backends.call import Call
+from packattn.backends.protocol import Gradients
 from packattn.backends.torch.document import Document
 
 CHUNK = 256  # queries
@@ -87,7 +88,7 @@ def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_C
             scores, derivative = capped * call.softcap, (1 - capped * capped) * call.scale
         if (slopes := call.alibi_slopes) is not None:
             scores -= (
-                _by_head(slopes if slopes.ndim == 1 else slopes[document.slot], q) * ahead.abs()
+                _by_head(slopes if slopes.ndim == 1 else slopes[document.segment], q) * ahead.abs()
             )
         scores.masked_fill_((ahead < -left) | (ahead > right), -torch.inf)
 

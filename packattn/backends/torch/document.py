@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Document(NamedTuple):
-    slot: int
+    segment: int
     queries: range  # of the pack's tokens
     keys: range
     q: Tensor

@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
-from packattn.backends.protocol import Call, Gradients
+from packattn.backends.call import Call, SupportedOptions
+from packattn.backends.protocol import Gradients
 from packattn.backends.torch.document import Document
+from packattn.torch_private import cpu_flash_backward, cpu_flash_forward
+
+SUPPORTS = SupportedOptions(
+    "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right",
+    "deterministic",
+)  # fmt: skip
 
 
 def covers(call: Call, document: Document) -> bool:
@@ -17,21 +24,16 @@ def covers(call: Call, document: Document) -> bool:
         and (sees_all_after or (call.window_right == 0 and queries == keys))
         and call.q.shape[-1] == call.v.shape[-1]
         and call.scale > 0  # the kernel masks with minus infinity and then scales
-        and not call.softcap
-        and call.alibi_slopes is None
-        and call.sinks is None
-        and call.dropout_seed is None
+        and SUPPORTS.why_refused(call) is None
     )
 
 
 def forward(call: Call, document: Document) -> tuple[Tensor, Tensor]:
-    return torch._scaled_dot_product_flash_attention_for_cpu(
-        *_inputs(document), 0.0, _is_causal(call, document), scale=call.scale
-    )
+    return cpu_flash_forward(*_inputs(document), 0.0, _is_causal(call, document), scale=call.scale)
 
 
 def backward(call: Call, document: Document, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
-    gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+    gradients = cpu_flash_backward(
         d_out, *_inputs(document), out, lse, 0.0, _is_causal(call, document), scale=call.scale
     )
     return Gradients(*gradients)

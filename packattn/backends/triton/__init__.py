@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 
 from packattn.backends import gpu
-from packattn.backends.protocol import Call, Gradients
-from packattn.backends.triton.tiles import MAX_HEAD_SIZE, Plan
+from packattn.backends.call import Call, SupportedOptions
+from packattn.backends.protocol import Gradients
+from packattn.backends.triton.tiles import MAX_HEAD_DIM, Plan
+
+SUPPORTS = SupportedOptions(
+    "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+)  # fmt: skip
 
 _OLDEST_TRITON = (3, 6)
 
@@ -27,7 +33,7 @@ def why_unusable(device: torch.device) -> str | None:
 
 def why_refused(call: Call) -> str | None:
     q = call.q
-    return _why_refused(q.dtype, q.shape, call.k.shape, call.v.shape[-1], call.q_offsets.numel())
+    return _why_refused(q.dtype, q.shape, call.k.shape, call.v.shape[-1], call.cu_seqlens_q.numel())
 
 
 @lru_cache(maxsize=256)
@@ -39,8 +45,8 @@ def _why_refused(
         return "it takes bfloat16, float16 and float32, and q is float64"
     if dtype == torch.bfloat16 and is_interpreted():
         return "q is bfloat16, which Triton's interpreter multiplies wrongly"
-    if (head_size := max(dim, v_dim)) > MAX_HEAD_SIZE:
-        return f"it takes head sizes up to {MAX_HEAD_SIZE}, and this one is {head_size}"
+    if (head_dim := max(dim, v_dim)) > MAX_HEAD_DIM:
+        return f"it takes head dims up to {MAX_HEAD_DIM}, and this one is {head_dim}"
     rows = (q.numel() + k.numel()) // dim
     if max(rows // kv_heads + 1024, rows // 16 + slots * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"

@@ -35,7 +35,7 @@ class Grids(NamedTuple):
     group: int
     qk_dim: int
     v_dim: int
-    out_shape: tuple[int, ...]  # with the head size in whole vectors
+    out_shape: tuple[int, ...]  # with the head dim in whole vectors
     lse_shape: tuple[int, int]
     cross: bool
     on_nvidia: bool

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from packattn.backends import dropout, gpu
-from packattn.backends.protocol import Call, Gradients
+from packattn.backends.call import Call
+from packattn.backends.protocol import Gradients
 from packattn.backends.triton.grids import Grids, grids_for
 from packattn.backends.triton.kernels import offsets as offsets_kernel
 from packattn.backends.triton.kernels.records import Scoring, Slots
@@ -79,7 +80,7 @@ def _grids_of(call: Call, device: torch.device, is_backward: bool) -> Grids:
     q = call.q
     return grids_for(
         gpu.driver.describe(device), q.dtype, q.shape, call.k.shape, call.v.shape[-1],
-        call.q_offsets.numel() - 1, call.kv_offsets is not None, call.window_left,
+        call.cu_seqlens_q.numel() - 1, call.cu_seqlens_k is not None, call.window_left,
         call.window_right, is_backward,
     )  # fmt: skip
 
@@ -96,12 +97,12 @@ def _form(
 
 
 def _slots(call: Call) -> Slots:
-    q_offsets = aligned(call.q_offsets)
-    q_used = q_offsets if call.q_used is None else aligned(call.q_used)
-    if call.kv_offsets is None:
+    q_offsets = aligned(call.cu_seqlens_q)
+    q_used = q_offsets if call.seqused_q is None else aligned(call.seqused_q)
+    if call.cu_seqlens_k is None:
         return Slots(q_offsets, q_used, None, None)
-    kv_offsets = aligned(call.kv_offsets)
-    kv_used = kv_offsets if call.kv_used is None else aligned(call.kv_used)
+    kv_offsets = aligned(call.cu_seqlens_k)
+    kv_used = kv_offsets if call.seqused_k is None else aligned(call.seqused_k)
     return Slots(q_offsets, q_used, kv_offsets, kv_used)
 
 

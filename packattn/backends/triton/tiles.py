@@ -1,6 +1,6 @@
 """Which tiles a kernel gets. `packattn tune` may save others; nothing depends on the pack.
 
-A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head sizes
+A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head dims
 and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
 compiler's figures behind each row.
 """
@@ -14,7 +14,7 @@ SHORT_LIMIT = 64
 # Each key tile of a short document, which has 16 rows or more, has its own rowsum(dO * O).
 DELTA_COPIES = SHORT_LIMIT // 16
 HEAD_DIMS = (64, 128, 256)  # the rows of the table. Any other takes the next larger
-MAX_HEAD_SIZE = HEAD_DIMS[-1]
+MAX_HEAD_DIM = HEAD_DIMS[-1]
 
 
 class Tiles(NamedTuple):
@@ -43,7 +43,7 @@ _SHORT_64 = _SHORT, _SHORT
 _SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 3)
 _SHORT_256 = Tiles(32, 16, 32, 2, 3), Tiles(16, 16, 64, 4, 3)
 
-# By the larger head size, rounded up. Each step is the widest with no spill in an inner loop.
+# By the larger head dim, rounded up. Each step is the widest with no spill in an inner loop.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
     64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
     128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 3), Tiles(64, 16, 64, 4, 3, 32)),
@@ -69,10 +69,10 @@ _FLOAT32 = {  # no tensor cores, on any GPU
 _BY_ARCH = {"sm_90": _HOPPER, "sm_100": _BLACKWELL}
 
 
-def plan_for(arch: str, element_size: int, head_size: int) -> Plan:
+def plan_for(arch: str, element_size: int, head_dim: int) -> Plan:
     on_nvidia = arch.startswith("sm_")
     table = _FLOAT32 if element_size == 4 else _BY_ARCH.get(arch, _MMA) if on_nvidia else _ROCM
-    plan = table[min((dim for dim in table if dim >= head_size), default=MAX_HEAD_SIZE)]
+    plan = table[min((dim for dim in table if dim >= head_dim), default=MAX_HEAD_DIM)]
     if on_nvidia:
         return plan
     # With many slabs, ROCm's compiler does not finish. It prefetches into registers, so two stages

@@ -82,7 +82,7 @@ class Cudnn(_Varlen):
         super().__init__(case)
         if torch.version.hip or not torch.backends.cudnn.is_available():
             raise Unavailable("this torch has no cuDNN")
-        if torch.__version__ < _CUDNN_FIXED and max(case.lengths) > case.head_size:
+        if torch.__version__ < _CUDNN_FIXED and max(case.lengths) > case.head_dim:
             raise Unavailable(
                 f"before torch {_CUDNN_FIXED}, its backward can overrun a buffer on a document "
                 "longer than the head dim (pytorch#186142)"

@@ -12,30 +12,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from packattn.backend_checks import accuracy, isolation
+from packattn.backend_checks.config import BackendConfig, Inputs, Results
 from packattn.backends import gpu
-from packattn.checks import accuracy, isolation
-from packattn.checks.subject import Inputs, Results, Subject
 from packattn.layout import Layout
 
 WORK_TILES_PER_SM = 8
 _MOST_TOKENS_IN_A_TILE = 128
 
 
-def check(subject: Subject, lengths: Sequence[int], deterministic: bool) -> None:
+def check(config: BackendConfig, lengths: Sequence[int], deterministic: bool) -> None:
     """Bit for bit if `deterministic`, and otherwise to the accuracy that the pack needs alone."""
-    target = gpu.driver.describe(subject.device)
+    target = gpu.driver.describe(config.device)
     assert target is not None
-    tiles = subject.kv_heads * sum(-(-length // _MOST_TOKENS_IN_A_TILE) for length in lengths)
+    tiles = config.kv_heads * sum(-(-length // _MOST_TOKENS_IN_A_TILE) for length in lengths)
     copies = -(-WORK_TILES_PER_SM * target.multiprocessors // tiles)
 
-    inputs, layout = subject.inputs(sum(lengths)), Layout.from_lengths(lengths)
+    inputs, layout = config.inputs(sum(lengths)), Layout.from_lengths(lengths)
     repeated = Inputs(*(x.repeat(copies, 1, 1) for x in inputs[:4]))
-    results = subject.run(
+    results = config.run(
         repeated, Layout.from_lengths([*lengths] * copies), deterministic=deterministic
     )
     by_copy = {name: _by_copy(name, x, copies) for name, x in results.items()}
     if deterministic:
-        alone = subject.run(inputs, layout)
+        alone = config.run(inputs, layout)
         accuracy.compare(alone, inputs, layout)
         expected = {name: x.expand_as(by_copy[name]) for name, x in alone.items()}
         isolation.require_same_bits(by_copy, expected, "in a pack that fills the GPU")

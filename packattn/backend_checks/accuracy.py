@@ -13,17 +13,17 @@ from torch import Tensor
 
 from packattn import api
 from packattn.arguments import build_call
-from packattn.checks.subject import Inputs, Mismatch, Results, Subject, differentiate
-from packattn.layout import Boundaries, Layout
+from packattn.backend_checks.config import BackendConfig, Inputs, Mismatch, Results, differentiate
+from packattn.layout import Boundaries, Layout, segments_of
 
 # Sums are float32 throughout, so there the order of summation shows in the result.
 _ROUNDINGS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 16, torch.float64: 64}
 _LSE_TOLERANCE = 1e-4
 
 
-def check(subject: Subject, layout: Boundaries, tokens: int, **options: Any) -> None:
-    inputs = subject.inputs(tokens)
-    compare(subject.run(inputs, layout, **options), inputs, layout, **options)
+def check(config: BackendConfig, layout: Boundaries, tokens: int, **options: Any) -> None:
+    inputs = config.inputs(tokens)
+    compare(config.run(inputs, layout, **options), inputs, layout, **options)
 
 
 def compare(results: Results, inputs: Inputs, layout: Boundaries, **options: Any) -> None:
@@ -42,7 +42,7 @@ def compare(results: Results, inputs: Inputs, layout: Boundaries, **options: Any
 
 def dense(inputs: Inputs, layout: Boundaries, dtype: torch.dtype, **options: Any) -> Results:
     """The reference, with every step of it in `dtype`. It runs on the CPU, which has float64."""
-    prefixes = layout._prefixes if isinstance(layout, Layout) else None
+    prefixes = segments_of(layout).prefixes if isinstance(layout, Layout) else None
     parents = None if prefixes is None else prefixes.parents.cpu()
     options = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in options.items()}
     given_sinks = options.pop("sinks", None)

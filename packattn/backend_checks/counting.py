@@ -13,18 +13,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packattn.checks.accuracy import dense, require_close
-from packattn.checks.subject import Inputs, Subject
+from packattn.backend_checks.accuracy import dense, require_close
+from packattn.backend_checks.config import BackendConfig, Inputs
 from packattn.layout import Boundaries
 
 _A_QUARTER_OF_A_PAIR = 0.25
 
 
 def check(
-    subject: Subject, layout: Boundaries, tokens: int, kv_tokens: int | None = None, **options: Any
+    config: BackendConfig,
+    layout: Boundaries,
+    tokens: int,
+    kv_tokens: int | None = None,
+    **options: Any,
 ) -> None:
     options = options | {"scale": 1.0}
-    zero = Inputs(*map(torch.zeros_like, subject.inputs(tokens, kv_tokens)[:4]))
+    zero = Inputs(*map(torch.zeros_like, config.inputs(tokens, kv_tokens)[:4]))
     seen = dense(zero, layout, torch.float64, **options)["lse"].exp().T[:, :, None]
     n = seen.to(zero.q)
 
@@ -37,7 +41,7 @@ def check(
         ("dk",): Inputs(_one_hot(zero.q), zero.k, signs, weight),
     }
     for names, inputs in probes.items():
-        found = subject.run(inputs, layout, **options)
+        found = config.run(inputs, layout, **options)
         expected = dense(inputs, layout, torch.float64, **options)
         for name in names:
             factor = seen if name == "out" else 1

@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     d_lse: Tensor | None = None
 
 
-class Subject(NamedTuple):
+class BackendConfig(NamedTuple):
     backend: str
     device: torch.device
     dtype: torch.dtype

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from packattn.backend_checks import accuracy, counting, full_gpu, isolation
+from packattn.backend_checks.config import BackendConfig
 from packattn.backends import gpu
-from packattn.checks import accuracy, counting, full_gpu, isolation
-from packattn.checks.subject import Subject
 from packattn.layout import Layout
 
 __all__: list[str] = []
@@ -19,20 +19,20 @@ PADDING = 5
 MIXED_LENGTHS = (37, 790, 130)
 
 
-def checks_for(subject: Subject) -> dict[str, Callable[[], None]]:
+def checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
     """By title. Each raises `Mismatch` if it finds a fault."""
-    pack = subject, Layout.from_lengths(LENGTHS), sum(LENGTHS) + PADDING
+    pack = config, Layout.from_lengths(LENGTHS), sum(LENGTHS) + PADDING
     checks: dict[str, Callable[[], None]] = {
         "output and gradients": partial(accuracy.check, *pack),
         "counting probe": partial(counting.check, *pack),
         "isolation": partial(isolation.check, *pack),
     }
-    if subject.backend != "torch" and gpu.driver.describe(subject.device):
+    if config.backend != "torch" and gpu.driver.describe(config.device):
         checks |= {
             "sliding window": partial(counting.check, *pack, causal=False, window=(70, 20)),
-            "a full GPU": partial(full_gpu.check, subject, LENGTHS, deterministic=True),
+            "a full GPU": partial(full_gpu.check, config, LENGTHS, deterministic=True),
             "deterministic=False": partial(
-                full_gpu.check, subject, MIXED_LENGTHS, deterministic=False
+                full_gpu.check, config, MIXED_LENGTHS, deterministic=False
             ),
         }
     return checks

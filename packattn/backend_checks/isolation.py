@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packattn.checks.subject import Inputs, Mismatch, Results, Subject
-from packattn.layout import Layout
-from packattn.offsets import slot_of_each_token
+from packattn.backend_checks.config import BackendConfig, Inputs, Mismatch, Results
+from packattn.layout import Layout, segments_of
 
 
-def check(subject: Subject, layout: Layout, tokens: int, **options: Any) -> None:
-    layout = layout.to(subject.device)
-    slot, _, real = slot_of_each_token(layout._offsets, layout._used, tokens)
-    rank = (layout.lengths > 0).cumsum(0)[slot.clamp(max=len(layout.lengths) - 1)]
-    inputs = subject.inputs(tokens)
-    clean = subject.run(inputs, layout, **options)
+def check(config: BackendConfig, layout: Layout, tokens: int, **options: Any) -> None:
+    layout = layout.to(config.device)
+    segment, _, real = segments_of(layout).locate_tokens(tokens)
+    rank = (layout.lengths > 0).cumsum(0)[segment.clamp(max=len(layout.lengths) - 1)]
+    inputs = config.inputs(tokens)
+    clean = config.run(inputs, layout, **options)
     for parity, poison in (0, torch.nan), (1, torch.inf):
         kept = real & (rank % 2 == parity)
         poisoned = Inputs(*(x.masked_fill(~kept[:, None, None], poison) for x in inputs[:4]))
-        results = subject.run(poisoned, layout, **options)
+        results = config.run(poisoned, layout, **options)
         require_same_bits(
             rows(results, kept), rows(clean, kept), f"with {poison} in its neighbours"
         )

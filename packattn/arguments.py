@@ -36,7 +36,7 @@ def build_call(
     deterministic: bool = True,
     backend: str = "auto",
 ) -> Call:
-    """q, k and v are known to be tensors, all `[tokens, ...]` or all `[rows, length, ...]`."""
+    """The caller has checked that q, k and v are tensors of one rank, 3 or 4."""
     q, k, v = _autocast(q, k, v)
     _check_inputs(q, k, v, cu_seqlens_k is not None)
     q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
@@ -118,17 +118,17 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
             raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
         if x.device != device:
             raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
-    *q_tokens, heads, dim = q.shape
-    *k_tokens, kv_heads, k_dim = k.shape
-    *v_tokens, v_heads, v_dim = v.shape
-    if k_dim != dim:
-        raise ValueError(f"k must have the head dim of q, {dim}, got {k_dim}")
+    *q_tokens, heads, head_dim = q.shape
+    *k_tokens, kv_heads, head_dim_k = k.shape
+    *v_tokens, v_heads, head_dim_v = v.shape
+    if head_dim_k != head_dim:
+        raise ValueError(f"k must have the head dim of q, {head_dim}, got {head_dim_k}")
     if v_tokens != k_tokens or v_heads != kv_heads:
         raise ValueError(
             f"v must have the tokens and heads of k, {[*k_tokens, kv_heads]}, "
             f"got {[*v_tokens, v_heads]}"
         )
-    if dim == 0 or v_dim == 0:
+    if head_dim == 0 or head_dim_v == 0:
         raise ValueError("q, k and v must have a head dim of at least 1, got 0")
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(

@@ -26,12 +26,12 @@ DeviceLike: TypeAlias = "torch.device | str | int"
 
 
 class Prefixes(NamedTuple):
-    """What the responses of each group see besides themselves."""
+    """Shared prefixes, as cross-attention from each group's responses to its prefix."""
 
     queries: Layout  # a group's responses, taken as one document
     keys: Layout  # its prefix, in the same segment
     parents: Tensor  # int64 [segments]: the segment of each response's prefix, and -1 for a prefix
-    longest: int  # prefix and one response together
+    longest: int  # the most tokens in a prefix and one of its responses
 
     def parent_of(self, segment: Tensor) -> Tensor:
         """-1 for a prefix, and for the padding after the last segment."""
@@ -146,7 +146,7 @@ class Layout:
         """
         lengths: list[int] = []
         parents: list[int] = []
-        queries, keys = [0], [0]  # two segments to a group: one to skip the prefix, one to attend
+        queries, keys = [0], [0]  # each group has an empty segment, then one that attends
         seqused: list[tuple[int, int]] = []
         longest = 0
         for index, group in enumerate(groups):
@@ -337,7 +337,7 @@ def _bound(max_documents: int | None) -> int | None:
 
 
 def _offsets_of(starts: Tensor, segments: int | None) -> Tensor:
-    """Where `starts` is true, then its length. With `segments`, empty ones make up that number."""
+    """The indices where `starts` is true, then its length; padded to `segments` with empty ones."""
     if segments is None:
         return F.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts))
     require(

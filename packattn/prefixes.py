@@ -75,9 +75,11 @@ class _MergedAttention(torch.autograd.Function):
         own_out, own_lse = forward(*Call(q, k, v, sinks=sinks, **own))
         shared_out, shared_lse = forward(*Call(q, k, v, **shared))
         lse = torch.logaddexp(own_lse, shared_lse)
-        share = torch.where(shared_lse == -torch.inf, 0.0, torch.sigmoid(shared_lse - own_lse))
-        share = share.T.reshape(*q.shape[:-1], 1)
-        out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), share)
+        shared_weight = torch.where(
+            shared_lse == -torch.inf, 0.0, torch.sigmoid(shared_lse - own_lse)
+        )
+        shared_weight = shared_weight.T.reshape(*q.shape[:-1], 1)
+        out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), shared_weight)
         if out.dtype != q.dtype:  # compiled by torch 2.11, a no-op cast here loses the gradient
             out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)

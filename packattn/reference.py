@@ -20,7 +20,7 @@ class _TokenLabels(NamedTuple):
 
 
 def dense_attention(
-    q: Tensor,  # [tokens, heads, dim]
+    q: Tensor,  # [tokens, heads, head_dim]
     k: Tensor,
     v: Tensor,
     q_segments: tuple[Tensor, Tensor | None],  # cu_seqlens and seqused

@@ -7,8 +7,8 @@ target ("triton-sm_80"):
     without=(...)   leave these out; the `cuda` backend's refusals have a test of their own
     slow=(...)      leave these to `make test-slow`
 
-Each Triton form (dtype, head dim, group, options) takes some 20 s to compile for each emulated
-GPU. So most tests share a few forms, and a rare one is slow there.
+Each Triton specialisation (dtype, head dim, GQA group, options) takes some 20 s to compile for each
+emulated GPU. So most tests share a few, and one that needs its own is slow there.
 """
 
 import zlib
@@ -92,5 +92,5 @@ def gpu(target, emulated):
 
 @pytest.fixture
 def config(target):
-    """The commonest form: bfloat16, head dim 64, two query heads to a key head."""
+    """What most tests run: bfloat16, head dim 64, two query heads to a KV head."""
     return target.config()

@@ -49,6 +49,6 @@ def _require(name: str, call: Call) -> Backend:
 def _why_not(backend: Backend, call: Call) -> str | None:
     return (
         backend.why_unusable(call.q.device)
-        or backend.why_refused(call)
         or backend.SUPPORTS.why_refused(call)
+        or backend.why_refused(call)
     )

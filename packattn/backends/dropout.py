@@ -2,7 +2,7 @@
 
 Nothing is stored, and every backend draws the same mask from the same seed, whatever its tiles.
 The hash is MurmurHash3's 32-bit finaliser (Austin Appleby, public domain). Rows and columns are
-hashed once each, so a weight costs one round, about a sixth of a Philox draw.
+hashed once each, so an element costs one round, about a sixth of a Philox draw.
 """
 
 import torch
@@ -28,7 +28,7 @@ def keep_gain(p: float) -> float:
 
 
 def kept(seed: Tensor, p: float, heads: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
-    """Which weights survive. `tokens` count from the pack's start, `keys` from the document's."""
+    """The keep mask. `tokens` count from the pack's start, and `keys` from the document's."""
     row = _mix((_mix(tokens ^ (seed & _WORD)) + heads) & _WORD)
     column = _mix(keys ^ (seed >> 32))
     return _mix(row ^ column) >> (32 - BITS) >= drop_below(p)

@@ -32,10 +32,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """On `[tokens, heads, dim]`. `return_attn_probs` adds the `[heads, tokens]` LSE."""
+    """On `[tokens, heads, head_dim]`. `return_attn_probs` adds the `[heads, tokens]` LSE."""
     refuse_inference_only(block_table=block_table)
     _check_probabilities(return_attn_probs, dropout_p)
-    check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, dim]")
+    check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
     out, lse = api.run(
         q, k, v, cu_seqlens_q, cu_seqlens_k=key_boundaries(cu_seqlens_q, cu_seqlens_k),
         causal=causal, scale=softmax_scale, window=window_of(window_size), softcap=softcap,
@@ -57,7 +57,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """On `[tokens, 3, heads, dim]`."""
+    """On `[tokens, 3, heads, head_dim]`."""
     q, k, v = _parts(qkv, "qkv", 3)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p=dropout_p,
@@ -82,7 +82,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """With `kv` as `[tokens, 2, kv_heads, dim]`."""
+    """With `kv` as `[tokens, 2, kv_heads, head_dim]`."""
     k, v = _parts(kv, "kv", 2)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=dropout_p,
@@ -104,9 +104,9 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """On `[batch, length, heads, dim]`. Its LSE is `[batch, heads, length]`."""
+    """On `[batch, length, heads, head_dim]`. Its LSE is `[batch, heads, length]`."""
     _check_probabilities(return_attn_probs, dropout_p)
-    check_rank({"q": q, "k": k, "v": v}, 4, "[batch, length, heads, dim]")
+    check_rank({"q": q, "k": k, "v": v}, 4, "[batch, length, heads, head_dim]")
     batch, length, heads, _ = q.shape
     if k.shape[0] != batch:
         raise ValueError(f"k must have the batch size of q, {batch}, got {k.shape[0]}")
@@ -126,7 +126,7 @@ def flash_attn_func(
 
 
 def _parts(x: Tensor, name: str, count: int) -> tuple[Tensor, ...]:
-    axes = f"[tokens, {count}, heads, dim]"
+    axes = f"[tokens, {count}, heads, head_dim]"
     check_rank({name: x}, 4, axes)
     if x.shape[1] != count:
         raise ValueError(f"{name} must be {axes}, got shape {list(x.shape)}")

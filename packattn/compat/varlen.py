@@ -36,10 +36,10 @@ def varlen_attn(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> Any:
-    """On `[tokens, heads, dim]`. `window_size=(-1, 0)` is causal. The maxima are not read."""
+    """On `[tokens, heads, head_dim]`. `window_size=(-1, 0)` is causal. The maxima are not read."""
     splits = None if num_splits == 1 else num_splits  # keys are never split, so 1 is honoured
     refuse_inference_only(seqused_k=seqused_k, block_table=block_table, num_splits=splits)
-    check_rank({"query": query, "key": key, "value": value}, 3, "[tokens, heads, dim]")
+    check_rank({"query": query, "key": key, "value": value}, 3, "[tokens, heads, head_dim]")
     if not enable_gqa and key.shape[1] != query.shape[1]:
         raise ValueError(
             f"key must have the {query.shape[1]} heads of query unless enable_gqa=True, "

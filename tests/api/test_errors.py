@@ -28,7 +28,7 @@ X = torch.zeros(8, 2, 4)
         ({"cu_seqlens": packattn.Layout.from_lengths([9])}, r"cu_seqlens\[1\] is 9"),
         ({"cu_seqlens_k": [0, 4, 8]}, "cu_seqlens_k must have as many entries as cu_seqlens, 2"),
         ({"cu_seqlens_k": [0, 9]}, r"cu_seqlens_k\[1\] is 9"),
-        ({"q": X[None]}, r"q must be \[tokens, heads, dim\], got shape \[1, 8, 2, 4\]"),
+        ({"q": X[None]}, r"q must be \[tokens, heads, head_dim\], got shape \[1, 8, 2, 4\]"),
         ({"v": X.numpy()}, "v must be a tensor, got ndarray"),
         ({"q": X.int()}, "q must be bfloat16, .* got torch.int32"),
         ({"v": X.bfloat16()}, "v must have the dtype of q, torch.float32, got torch.bfloat16"),

@@ -3,8 +3,8 @@ import torch
 from packattn.backend_checks import accuracy
 from packattn.backend_checks.config import Inputs
 
-# The forms that the emulated targets compile in `make test`, besides the `config` fixture's.
-FORMS = {
+# The kernel specialisations that the emulated targets compile in `make test`. G is the GQA group.
+VARIANTS = {
     "bf16-64-G2": {},
     "fp16-128-G1": {"dtype": torch.float16, "dim": 128, "heads": 1},
     "bf16-128-G4": {"dim": 128, "heads": 4},

@@ -14,8 +14,8 @@ from packattn.backend_checks import accuracy, counting, isolation
 from packattn.backend_checks.config import Inputs
 from tests.contract.helpers import matches_reference, probe
 
-beyond_cuda = pytest.mark.targets(without=["cuda"])
-rare_form = pytest.mark.targets(without=["cuda"], slow=["emulated"])
+not_on_cuda = pytest.mark.targets(without=["cuda"])
+rare_variant = pytest.mark.targets(without=["cuda"], slow=["emulated"])
 
 
 def zeros(config, tokens):
@@ -39,7 +39,7 @@ def test_a_window_sees_exactly_its_keys(config, window, deterministic):
     counting.check(config, Layout.from_lengths([40, 290, 100]), 430, **options)
 
 
-@rare_form
+@rare_variant
 def test_softcap(config):
     inputs = zeros(config, 2)
     inputs.q[..., 0], inputs.k[1, :, 0], inputs.v[1] = 1, 10, 1
@@ -47,7 +47,7 @@ def test_softcap(config):
     assert out[1, 0, 0].item() == pytest.approx(0.731, abs=3e-3)
 
 
-@rare_form
+@rare_variant
 def test_sinks_get_a_gradient(config):
     inputs = zeros(config, 3)
     inputs.v[:], inputs.d_out[:, 0, 0] = 1, 1
@@ -56,7 +56,7 @@ def test_sinks_get_a_gradient(config):
     assert results["dsinks"].tolist() == pytest.approx([-0.660, 0], abs=3e-3)
 
 
-@rare_form
+@rare_variant
 def test_alibi_subtracts_slope_times_distance(config):
     inputs = zeros(config, 4)
     inputs.v[1::2] = 1
@@ -67,20 +67,20 @@ def test_alibi_subtracts_slope_times_distance(config):
     )
 
 
-@rare_form
+@rare_variant
 def test_the_lse_gets_a_gradient(config):
     inputs = config.inputs(75)
     ones = torch.ones(2, 75, device=config.device)
     matches_reference(config, inputs._replace(d_out=0 * inputs.d_out, d_lse=ones), [0, 5, 75])
 
 
-@beyond_cuda
+@not_on_cuda
 def test_causal_masks_align_at_the_last_key(config):
     assert probe(config, [0, 2], 2, 5, cu_seqlens_k=[0, 5]) == [1.5, 2]
     assert probe(config, [0, 4], 4, 2, cu_seqlens_k=[0, 2]) == [0, 0, 0, 0.5]
 
 
-@beyond_cuda
+@not_on_cuda
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [
@@ -100,7 +100,7 @@ def test_sides_of_different_lengths(config, queries, keys):
 def test_whole_tiles_of_keys_that_nobody_sees_and_of_queries_that_see_nothing(
     config, queries, keys
 ):
-    """Their loops take one step all the same. In each size class, with NaN in all padding."""
+    """Their mainloops still run once. For short and long documents, with NaN in all padding."""
     inputs = config.inputs(queries + 70, keys + 70)
     layouts = [Layout.from_segment_ids([1] * length + [0] * 70) for length in (queries, keys)]
     options = {"cu_seqlens_k": layouts[1], "window": (1, 0)}
@@ -121,7 +121,7 @@ def test_nan_in_a_document_with_one_empty_side_gives_zeros(config, length):
     assert not any(results[name][5:].any() for name in ("out", "dq", "dk", "dv"))
 
 
-@rare_form
+@rare_variant
 def test_trailing_padding_reads_no_slopes_of_its_own(config):
     slopes = torch.rand(2, config.heads, device=config.device)
     matches_reference(config, config.inputs(20), [0, 5, 12], alibi_slopes=slopes)
@@ -135,22 +135,22 @@ def test_cross_attention_sees_exactly_its_keys(config, options):
     counting.check(config, queries, 390, 400, cu_seqlens_k=keys, **options)
 
 
-@rare_form
+@rare_variant
 def test_dropout_drops_its_share_and_scales_the_rest(config):
     inputs = zeros(config, 64)
     inputs.v[:, 0] = torch.eye(64)
-    weights = config.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
-    assert weights.unique().tolist() == pytest.approx([0, 4 / 3], abs=1e-2)
-    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.025)
-    assert not torch.equal(weights[:, 0], weights[:, 1])
+    p = config.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
+    assert p.unique().tolist() == pytest.approx([0, 4 / 3], abs=1e-2)
+    assert (p == 0).float().mean().item() == pytest.approx(0.25, abs=0.025)
+    assert not torch.equal(p[:, 0], p[:, 1])
     again = config.run(inputs, [0, 64], causal=False, dropout_p=0.25)["out"].float() * 64
-    assert not torch.equal(weights, again)
+    assert not torch.equal(p, again)
 
 
-@rare_form
+@rare_variant
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_keeps_its_mask_under_checkpointing(config, reentrant):
-    """With v and dO the identity, the output is the weights and dV is their transpose."""
+    """With v and dO the identity, the output is P and dV is its transpose."""
     q, k, v, d_out = zeros(config, 64)[:4]
     v[:, 0], d_out[:, 0] = torch.eye(64), torch.eye(64)
 
@@ -170,7 +170,7 @@ LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
 
 @pytest.mark.targets(without=["cuda"], slow=["triton-sm_80"])
 def test_random_combinations(target):
-    # Two compiled forms between them hold every option.
+    # Two specialisations between them hold every option.
     subsets = st.sets(st.sampled_from(OPTIONS))
     if target.level in ("emulated", "gpu"):
         subsets = st.sampled_from([set(OPTIONS) - {"dropout_p"}, {"dropout_p"}])
@@ -236,7 +236,7 @@ def test_the_oracle_for_dropout_has_the_right_gradients(target):
     assert torch.autograd.gradcheck(attend, leaves)
 
 
-@rare_form
+@rare_variant
 def test_options_keep_documents_isolated(config):
     slopes = torch.tensor([0.5, 0.1], device=config.device)
     options = {"softcap": 5.0, "alibi_slopes": slopes, "sinks": -slopes, "window": (30, 0)}

@@ -9,15 +9,15 @@ from packattn import Layout
 from packattn.backend_checks import isolation
 from packattn.backend_checks.config import Inputs
 from packattn.bench.memory import peak_bytes
-from tests.contract.helpers import FORMS, cut, matches_reference
+from tests.contract.helpers import VARIANTS, cut, matches_reference
 
 
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": (20, 0)}], ids=str)
-@pytest.mark.parametrize("form", FORMS)
-def test_nothing_in_a_neighbour_changes_a_bit(target, form, options):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_nothing_in_a_neighbour_changes_a_bit(target, variant, options):
     layout = Layout.from_lengths([1, 17, 0, 65, 31, 130, 64, 270, 3])
-    isolation.check(target.config(**FORMS[form]), layout, 600, **options)
+    isolation.check(target.config(**VARIANTS[variant]), layout, 600, **options)
 
 
 def test_nan_does_not_cross_a_boundary(config):
@@ -46,9 +46,9 @@ def _check_same_bits(config, length, **options):
 
 @pytest.mark.targets(without=["torch"], slow=["interpreted"])
 @pytest.mark.parametrize("length", [1, 19, 64, 65, 200, 300])
-@pytest.mark.parametrize("form", FORMS)
-def test_a_document_gets_the_same_bits_in_any_pack(target, form, length):
-    _check_same_bits(target.config(**FORMS[form]), length)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_document_gets_the_same_bits_in_any_pack(target, variant, length):
+    _check_same_bits(target.config(**VARIANTS[variant]), length)
 
 
 @pytest.mark.targets(without=["torch"])
@@ -58,7 +58,7 @@ def test_a_window_gets_the_same_bits_in_any_pack(config):
 
 @pytest.mark.targets(without=["torch", "interpreted"])
 def test_a_pack_that_fills_the_gpu_changes_no_bit(config):
-    """A small launch deals each tile's work out to more programs, and a large one does not."""
+    """A small launch splits each tile's work over several programs, and a large one does not."""
     inputs = config.inputs(300)
     alone = config.run(inputs, [0, 30, 300])
     crowded = config.run(inputs, [0, 30, *[300] * 700])
@@ -74,9 +74,9 @@ def test_gradients_are_the_same_on_every_run(config):
 
 
 @pytest.mark.targets(only=["emulated"])
-@pytest.mark.parametrize("form", FORMS)
-def test_the_order_of_warps_changes_no_bit(target, form):
-    config = target.config(**FORMS[form])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_order_of_warps_changes_no_bit(target, variant):
+    config = target.config(**VARIANTS[variant])
     inputs, offsets = config.inputs(430), [0, 20, 120, 120, 420]
     first = matches_reference(config, inputs, offsets)
     for seed in range(3):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from packattn import Layout
 from packattn.backend_checks import accuracy, counting
 from packattn.backend_checks.config import Inputs
-from tests.contract.helpers import FORMS, cut, matches_reference, probe
+from tests.contract.helpers import VARIANTS, cut, matches_reference, probe
 
 EDGES = [size + step for size in (16, 32, 64, 128) for step in (-1, 0, 1)]
 
@@ -25,9 +25,9 @@ def test_partial_tiles(target, causal):
 
 @pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("form", FORMS)
-def test_each_query_sees_exactly_its_keys(target, form, causal):
-    config = target.config(**FORMS[form])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_query_sees_exactly_its_keys(target, variant, causal):
+    config = target.config(**VARIANTS[variant])
     for lengths in [0, *EDGES[:9]], EDGES[9:], [1, 257]:  # the reference is quadratic in each
         counting.check(config, Layout.from_lengths(lengths), sum(lengths), causal=causal)
 
@@ -38,16 +38,18 @@ def test_each_query_sees_exactly_its_keys_in_a_small_pack(config):
 
 
 @pytest.mark.targets(slow=["interpreted"])
-@pytest.mark.parametrize("form", FORMS)
-def test_long_documents_among_short_ones(target, form):
-    accuracy.check(target.config(**FORMS[form]), Layout.from_lengths([5, 330, 0, 256, 20]), 620)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_long_documents_among_short_ones(target, variant):
+    accuracy.check(
+        target.config(**VARIANTS[variant]), Layout.from_lengths([5, 330, 0, 256, 20]), 620
+    )
 
 
 @pytest.mark.targets(slow=["interpreted"])
-@pytest.mark.parametrize("form", ["bf16-64-G2", "fp16-128-G1"])
-def test_a_document_long_enough_for_the_backward_that_is_not_deterministic(target, form):
+@pytest.mark.parametrize("variant", ["bf16-64-G2", "fp16-128-G1"])
+def test_a_document_long_enough_for_the_backward_that_is_not_deterministic(target, variant):
     layout = Layout.from_lengths([5, 790, 20])
-    accuracy.check(target.config(**FORMS[form]), layout, 820, deterministic=False)
+    accuracy.check(target.config(**VARIANTS[variant]), layout, 820, deterministic=False)
 
 
 def test_random_packs(target):
@@ -55,20 +57,19 @@ def test_random_packs(target):
     @given(
         lengths=st.lists(st.integers(0, 20) | st.sampled_from(EDGES), min_size=1, max_size=5),
         padding=st.sampled_from([0, 1, 70]),
-        form=st.sampled_from(list(FORMS.values())),
+        variant=st.sampled_from(list(VARIANTS.values())),
         causal=st.booleans(),
         deterministic=st.booleans(),
         scale=st.sampled_from([None, 0.02, 0.3]),
     )
-    def check(lengths, padding, form, **options):
+    def check(lengths, padding, variant, **options):
         layout = Layout.from_lengths(lengths)
-        accuracy.check(target.config(**form), layout, sum(lengths) + padding, **options)
+        accuracy.check(target.config(**variant), layout, sum(lengths) + padding, **options)
 
     check()
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.125])
-@pytest.mark.targets(without=["cuda"])
 def test_a_scale_that_is_not_positive(config, scale):
     accuracy.check(config, [0, 5, 75], 75, scale=scale)
 
@@ -113,7 +114,7 @@ def _check_extreme_scores(config):
 
 
 def test_extreme_scores(target):
-    _check_extreme_scores(target.config(**FORMS["fp16-128-G1"]))
+    _check_extreme_scores(target.config(**VARIANTS["fp16-128-G1"]))
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
@@ -135,7 +136,7 @@ def test_no_tokens_give_an_empty_output_in_the_graph(config):
 
 @pytest.mark.targets(slow=["emulated", "cpu"], without=["interpreted"])
 def test_more_documents_than_a_grid_axis_holds(config, gpu):
-    if gpu:  # Emulated blocks run one after another, so one persistent block draws every job.
+    if gpu:  # Emulated blocks run one after another, so one persistent block takes every tile.
         gpu.instruction_limit *= 8
     inputs = config.inputs(140_000)
     results = config.run(inputs, torch.arange(0, 140_001, 2))
@@ -148,7 +149,7 @@ def test_more_documents_than_a_grid_axis_holds(config, gpu):
 
 
 @pytest.mark.targets(slow=["interpreted"])
-def test_enough_documents_for_three_rounds_of_search(config):
+def test_enough_segments_for_three_rounds_of_the_search_for_a_work_tile(config):
     lengths = [0] * 1100
     lengths[0], lengths[31], lengths[33], lengths[1023], lengths[1025], lengths[-1] = range(1, 7)
     accuracy.check(config, Layout.from_lengths(lengths), 24)

@@ -32,15 +32,15 @@ def why_unusable(device: torch.device) -> str | None:
 
 def why_refused(call: Call) -> str | None:
     q = call.q
-    dim = q.shape[-1]
+    head_dim = q.shape[-1]
     if q.dtype not in _DTYPES:
         return f"it takes bfloat16 and float16, and q is {str(q.dtype).removeprefix('torch.')}"
-    if dim not in _HEAD_DIMS:
-        return f"it takes head dims 64 and 128, and this one is {dim}"
-    if call.v.shape[-1] != dim:
-        return f"it needs v to have the head dim of q, {dim}, and v has {call.v.shape[-1]}"
+    if head_dim not in _HEAD_DIMS:
+        return f"it takes head dims 64 and 128, and this one is {head_dim}"
+    if call.v.shape[-1] != head_dim:
+        return f"it needs v to have the head dim of q, {head_dim}, and v has {call.v.shape[-1]}"
     if abs(call.scale) > _LARGEST_SCALE:
         return f"it holds scale in float32, and {call.scale} does not fit"
-    if q.numel() // dim + call.cu_seqlens_q.numel() > extension.load().INDEX_LIMIT:
+    if q.numel() // head_dim + call.cu_seqlens_q.numel() > extension.load().INDEX_LIMIT:
         return "it counts rows in 30 bits, and q has too many tokens for its heads"
     return None

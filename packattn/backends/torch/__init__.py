@@ -78,22 +78,19 @@ def backward(
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    """As `[1, heads, tokens, dim]`."""
+    """As `[1, heads, tokens, head_dim]`."""
     return (x[None] if x.ndim == 3 else x.flatten(0, 1)[None]).transpose(1, 2)
 
 
 def _documents(call: Call) -> Iterator[Document]:
-    """Those with both queries and keys."""
+    """The documents that have both queries and keys."""
     if gpu.driver.is_capturing(call.q.device):
         raise RuntimeError(
             "the 'torch' backend reads cu_seqlens on the host, so it cannot be captured"
         )
     q_spans = _spans(call.cu_seqlens_q, call.seqused_q)
     kv_spans = q_spans if call.cu_seqlens_k is None else _spans(call.cu_seqlens_k, call.seqused_k)
-    q, k, v = (
-        x[None].transpose(1, 2) if x.ndim == 3 else x.transpose(1, 2)
-        for x in (call.q, call.k, call.v)
-    )
+    q, k, v = ((x[None] if x.ndim == 3 else x).transpose(1, 2) for x in (call.q, call.k, call.v))
     for segment, (queries, keys) in enumerate(zip(q_spans, kv_spans, strict=True)):
         if queries and keys:
             yield Document(segment, queries, keys, _cut(q, queries), _cut(k, keys), _cut(v, keys))

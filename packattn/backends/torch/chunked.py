@@ -1,6 +1,6 @@
 """One document with any options, a chunk of queries at a time, so that memory stays linear.
 
-Inside, queries are `[kv_heads, group, length, dim]` and keys `[kv_heads, 1, length, dim]`.
+Inside, queries are `[kv_heads, group, length, head_dim]`, and keys have a group of 1.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ class _Chunk(NamedTuple):
     queries: slice
     keys: slice
     scores: Tensor  # minus infinity where masked
-    derivative: Tensor | float  # of the scores by the products
-    gain: Tensor | float  # dropout's
+    derivative: Tensor | float  # of the scores with respect to QK^T
+    keep: Tensor | float  # dropout's factor: 0, or 1 / (1 - dropout_p)
 
 
 def forward(call: Call, document: Document) -> tuple[Tensor, Tensor]:
@@ -33,12 +33,12 @@ def forward(call: Call, document: Document) -> tuple[Tensor, Tensor]:
     lse = q.new_full(q.shape[:3], -torch.inf)
     for chunk in _chunks(call, document, q, k):
         chunk_lse = chunk.scores.logsumexp(3, keepdim=True)
-        weights = chunk.scores.softmax(3)
+        p = chunk.scores.softmax(3)
         if call.sinks is not None:
             sinks = _by_head(call.sinks, q)
-            weights = weights * torch.sigmoid(chunk_lse - sinks)
+            p = p * torch.sigmoid(chunk_lse - sinks)
             chunk_lse = torch.logaddexp(chunk_lse, sinks)
-        out[:, :, chunk.queries] = (weights * chunk.gain) @ v[:, :, chunk.keys]
+        out[:, :, chunk.queries] = (p * chunk.keep) @ v[:, :, chunk.keys]
         lse[:, :, chunk.queries] = chunk_lse[..., 0]
     return _ungrouped(out), _ungrouped(lse)
 
@@ -55,21 +55,21 @@ def backward(
         delta -= _grouped(d_lse[..., None], document)
     d_q, d_k, d_v = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     d_sinks = None if call.sinks is None else torch.zeros_like(call.sinks)
-    for queries, keys, scores, derivative, gain in _chunks(call, document, q, k):
-        weights = (scores - lse[:, :, queries]).exp()
-        d_weights = d_out[:, :, queries] @ v[:, :, keys].mT
-        d_products = weights * (d_weights * gain - delta[:, :, queries]) * derivative
-        d_q[:, :, queries] = d_products @ k[:, :, keys]
-        d_k[:, :, keys] += (d_products.mT @ q[:, :, queries]).sum(1, keepdim=True)
-        d_v[:, :, keys] += ((weights * gain).mT @ d_out[:, :, queries]).sum(1, keepdim=True)
+    for queries, keys, scores, derivative, keep in _chunks(call, document, q, k):
+        p = (scores - lse[:, :, queries]).exp()
+        dp = d_out[:, :, queries] @ v[:, :, keys].mT
+        ds = p * (dp * keep - delta[:, :, queries]) * derivative
+        d_q[:, :, queries] = ds @ k[:, :, keys]
+        d_k[:, :, keys] += (ds.mT @ q[:, :, queries]).sum(1, keepdim=True)
+        d_v[:, :, keys] += ((p * keep).mT @ d_out[:, :, queries]).sum(1, keepdim=True)
         if call.sinks is not None and d_sinks is not None:
-            share = (_by_head(call.sinks, q) - lse[:, :, queries]).exp()
-            d_sinks -= (share * delta[:, :, queries]).sum((2, 3)).flatten()
+            p_sink = (_by_head(call.sinks, q) - lse[:, :, queries]).exp()
+            d_sinks -= (p_sink * delta[:, :, queries]).sum((2, 3)).flatten()
     return Gradients(_ungrouped(d_q), _ungrouped(d_k), _ungrouped(d_v), d_sinks)
 
 
 def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_Chunk]:
-    """Cover the queries that see a key, each chunk with the keys that its window reaches."""
+    """The scores of each chunk of queries over its KV range. Queries with no key are skipped."""
     q_length, kv_length = q.shape[2], k.shape[2]
     shift = kv_length - q_length
     left = kv_length if call.window_left < 0 else call.window_left
@@ -92,13 +92,13 @@ def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_C
             )
         scores.masked_fill_((ahead < -left) | (ahead > right), -torch.inf)
 
-        gain: Tensor | float = 1.0
+        keep: Tensor | float = 1.0
         if call.dropout_seed is not None:
             heads = torch.arange(call.q.shape[-2], device=q.device).view(*q.shape[:2], 1, 1)
             token = query + document.queries.start
             kept = dropout.kept(call.dropout_seed, call.dropout_p, heads, token, key)
-            gain = kept.to(q.dtype) * dropout.keep_gain(call.dropout_p)
-        yield _Chunk(slice(start, stop), keys, scores, derivative, gain)
+            keep = kept.to(q.dtype) * dropout.keep_gain(call.dropout_p)
+        yield _Chunk(slice(start, stop), keys, scores, derivative, keep)
 
 
 def _grouped(x: Tensor, document: Document) -> Tensor:

@@ -1,4 +1,4 @@
-"""One document of a call, in the `[1, heads, length, dim]` form that torch's attention takes."""
+"""One document of a call, in the `[1, heads, length, head_dim]` layout that SDPA takes."""
 
 from typing import NamedTuple
 

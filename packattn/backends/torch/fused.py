@@ -15,6 +15,7 @@ SUPPORTS = SupportedOptions(
 
 
 def covers(call: Call, document: Document) -> bool:
+    """Whether the kernel can run `document`: its only masks are none, and top-left causal."""
     queries, keys = len(document.queries), len(document.keys)
     sees_all_before = not 0 <= call.window_left < keys - 1
     sees_all_after = not 0 <= call.window_right < queries - 1
@@ -44,7 +45,7 @@ def _is_causal(call: Call, document: Document) -> bool:
 
 
 def _inputs(document: Document) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel takes the rows of each head for a matrix, without looking at their strides."""
+    """The kernel hands each head to BLAS as a row-major matrix, and does not check that it is."""
     q, k, v = (
         x
         if x.stride(3) == 1 and x.stride(2) >= x.shape[3] and x.stride(2) < 2**24

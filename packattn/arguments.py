@@ -113,11 +113,12 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
     dtype, device = q.dtype, q.device
     if dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {dtype}")
-    for name, x in ("k", k), ("v", v):
-        if x.dtype != dtype:
-            raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
-        if x.device != device:
-            raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
+    if not (k.dtype is dtype is v.dtype and k.device == device == v.device):
+        for name, x in ("k", k), ("v", v):
+            if x.dtype != dtype:
+                raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
+            if x.device != device:
+                raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
     *q_tokens, heads, head_dim = q.shape
     *k_tokens, kv_heads, head_dim_k = k.shape
     *v_tokens, v_heads, head_dim_v = v.shape
@@ -144,8 +145,9 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
 
 def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
     """`cu_seqlens` and `seqused` on the device of `x`, checked against its tokens."""
-    *rows, row_length, _, _ = x.shape
-    tokens = rows[0] * row_length if rows else row_length
+    shape = x.shape
+    row_length = shape[-3]
+    tokens = row_length if len(shape) == 3 else shape[0] * row_length
     if tokens > MAX_TOKENS:
         raise ValueError(f"a call takes fewer than 2^31 tokens, got {tokens}")
     if not isinstance(boundaries, Layout):

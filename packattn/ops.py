@@ -99,7 +99,8 @@ class _CallSaver:
     def __init__(self, names: Iterable[str]) -> None:
         saved = tuple(names)
         rest = tuple(name for name in Call._fields if name not in saved)
-        self._saved_of, self._rest_of = attrgetter(*saved), attrgetter(*rest)
+        self._saved_of = itemgetter(*map(Call._fields.index, saved))
+        self._rest_of = itemgetter(*map(Call._fields.index, rest))
         self._in_field_order = itemgetter(*map((saved + rest).index, Call._fields))
 
     def save(self, ctx: Any, call: Call, out: Tensor, lse: Tensor) -> None:

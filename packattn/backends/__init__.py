@@ -19,17 +19,26 @@ def choose(call: Call) -> Backend:
 
     `auto` takes `cuda` only where it has passed its checks on this GPU model and was faster.
     """
-    if call.backend != "auto":
-        return _require(call.backend, call)
+    name = call.backend
+    if name == "auto":
+        name = _best_for(call)
+        if name != "torch":
+            return BACKENDS[name]
+    if reason := _why_not(BACKENDS[name], call):
+        raise ValueError(f"backend={name!r} cannot run this call: {reason}")
+    return BACKENDS[name]
+
+
+def _best_for(call: Call) -> str:
+    """A kernel backend that takes `call`, or else "torch", which may not."""
     target = gpu.driver.describe(call.q.device)
     if target is None:
-        return _require("torch", call)
+        return "torch"
     if tuning.prefers_cuda(target, call) and _why_not(cuda, call) is None:
-        return cuda
+        return "cuda"
     reason = _why_not(triton, call)
     if reason is None:
-        return triton
-    fallback = _require("torch", call)
+        return "triton"
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(
@@ -37,13 +46,7 @@ def choose(call: Call) -> Backend:
             RuntimeWarning,
             stacklevel=2,
         )
-    return fallback
-
-
-def _require(name: str, call: Call) -> Backend:
-    if reason := _why_not(BACKENDS[name], call):
-        raise ValueError(f"backend={name!r} cannot run this call: {reason}")
-    return BACKENDS[name]
+    return "torch"
 
 
 def _why_not(backend: Backend, call: Call) -> str | None:

@@ -63,14 +63,18 @@ class SupportedOptions:
         if unknown := set(names) - OPTIONS.keys():
             raise ValueError(f"Call has no option named {', '.join(sorted(unknown))}")
         self._names = names
-        self._others = tuple((name, off) for name, off in OPTIONS.items() if name not in names)
+        self._others = tuple(
+            (index, name, OPTIONS[name])
+            for index, name in enumerate(Call._fields)
+            if name in OPTIONS and name not in names
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def why_refused(self, call: Call) -> str | None:
-        for name, off in self._others:
-            value = getattr(call, name)
-            if value is not None if off is None else value != off:
+        for index, name, off in self._others:
+            # By index and identity first, because every call of `attention` comes through here.
+            if call[index] is not off and (off is None or call[index] != off):
                 return f"it does not take {_ARGUMENT_BEHIND.get(name, name)}"
         return None

@@ -1,4 +1,4 @@
-// In a file of its own, because it changes with every other.
+// In a file of its own, because any change to another source changes it.
 
 #include "digest.h"
 

@@ -9,7 +9,7 @@
 namespace packattn {
 namespace {
 
-// Makes a device current for a while, so that a launch goes where its tensors are.
+// Makes a device current within a scope, so that a launch goes where its tensors are.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int index) {
@@ -24,7 +24,7 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
-  // An exception that is already on its way has the first cause, so it is the one to keep.
+  // If an exception is already propagating, it has the first cause, so this one is dropped.
   ~DeviceGuard() noexcept(false) {
     if (previous_ < 0) return;
     const cudaError_t status = cudaSetDevice(previous_);
@@ -36,26 +36,27 @@ class DeviceGuard {
 };
 
 // No later GPU has this form of wgmma.
-bool is_hopper(const Device& device) { return device.capability == 90; }
+bool is_hopper(const CudaDevice& device) { return device.capability == 90; }
 
 }  // namespace
 
-int64_t forward_workspace_bytes(const Device& device) {
+int64_t forward_workspace_bytes(const CudaDevice& device) {
   return is_hopper(device) ? sm90::kCounterBytes : 0;
 }
 
-void forward(const Forward& problem, const Device& device) {
+void forward(const ForwardParams& params, const CudaDevice& device) {
   const DeviceGuard guard(device.index);
-  is_hopper(device) ? sm90::forward(problem, device) : sm80::forward(problem, device);
+  is_hopper(device) ? sm90::forward(params, device) : sm80::forward(params, device);
 }
 
-int64_t workspace_bytes(const Problem& problem, const Device& device) {
-  return is_hopper(device) ? sm90::workspace_bytes(problem) : sm80::workspace_bytes(problem);
+int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device) {
+  return is_hopper(device) ? sm90::backward_workspace_bytes(params)
+                           : sm80::backward_workspace_bytes(params);
 }
 
-void backward(const Backward& problem, const Device& device) {
+void backward(const BackwardParams& params, const CudaDevice& device) {
   const DeviceGuard guard(device.index);
-  is_hopper(device) ? sm90::backward(problem, device) : sm80::backward(problem, device);
+  is_hopper(device) ? sm90::backward(params, device) : sm80::backward(params, device);
 }
 
 }  // namespace packattn

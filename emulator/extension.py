@@ -22,7 +22,7 @@ from packattn.backends.cuda import compiler, extension
 
 @contextmanager
 def installed() -> Iterator[ModuleType]:
-    """Within the block, the emulated module stands where the real one would."""
+    """Within the block, the `cuda` backend loads the emulated module in place of the real one."""
     module = _module()
     with mock.patch.multiple(
         extension,

@@ -1,19 +1,19 @@
-// The host's side of a launch: choosing the instantiation, and starting it.
+// The host side of a launch: choosing the instantiation, and starting it.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 #include "common/status.h"
 
 namespace packattn {
 
-// Calls `body(element, dim)` with the problem's element type and head size as constants.
+// Calls `body(element, head_dim)` with the dtype and the head dim as compile-time constants.
 template <typename Body>
-void specialize(const Problem& problem, Body body) {
+void specialize(const AttentionParams& params, Body body) {
   const auto with_element = [&](auto element) {
-    if (problem.dim == 64) return body(element, Constant<64>{});
+    if (params.head_dim == 64) return body(element, Constant<64>{});
     return body(element, Constant<128>{});
   };
-  if (problem.element == Element::kBf16) return with_element(Constant<Element::kBf16>{});
+  if (params.element == Element::kBf16) return with_element(Constant<Element::kBf16>{});
   return with_element(Constant<Element::kFp16>{});
 }
 
@@ -24,9 +24,9 @@ struct LaunchShape {
 };
 
 template <typename... Arguments>
-void launch(void (*kernel)(Arguments...), LaunchShape shape, const Device& device,
+void launch(void (*kernel)(Arguments...), LaunchShape shape, const CudaDevice& device,
             Arguments... arguments) {
-  if (shape.blocks > INT32_MAX) throw std::length_error("too many documents times key heads");
+  if (shape.blocks > INT32_MAX) throw std::length_error("too many documents times KV heads");
   const void* entry = reinterpret_cast<const void*>(kernel);
   if (shape.shared_bytes >= 48 * 1024) {  // at the limit too, in case a GPU reserves part of it
     check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -1,5 +1,6 @@
-// What padding gets. Each function is called by `kThreads` threads, numbered by `thread`, and
-// writes the part of a slot's padding that lies in one tile.
+// Writes the results of padding tokens: zeros, and an LSE of minus infinity. Each function covers
+// the part of a segment's padding that lies in one tile. It is called by `kThreads` threads,
+// numbered by `thread`.
 #pragma once
 
 #include <cmath>
@@ -8,26 +9,26 @@
 
 namespace packattn {
 
-template <int kThreads, int kDim>
-PACKATTN_DEVICE void pad_results(const Forward& problem, const SlotRows<kDim>& rows,
-                                 Range tile_rows, int thread) {
+template <int kThreads, int kHeadDim>
+PACKATTN_DEVICE void pad_output(const ForwardParams& params, const SegmentRows<kHeadDim>& rows,
+                                Range tile_rows, int thread) {
   const Range padding = rows.padding() & tile_rows;
   if (padding.empty()) return;
-  write_zeros<kDim, kThreads>(rows.queries(problem.out), padding, thread);
+  write_zeros<kHeadDim, kThreads>(rows.queries(params.out), padding, thread);
 #pragma unroll 1
   for (int row = padding.begin + thread; row < padding.end; row += kThreads) {
-    problem.lse[rows.lse_index(row)] = -INFINITY;
+    params.lse[rows.lse_index(row)] = -INFINITY;
   }
 }
 
-template <int kThreads, int kDim>
-PACKATTN_DEVICE void pad_gradients(const Backward& problem, const SlotRows<kDim>& rows,
+template <int kThreads, int kHeadDim>
+PACKATTN_DEVICE void pad_gradients(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
                                    Range tile_tokens, int thread) {
-  const Range padding = Range{rows.slot.length, rows.slot.capacity} & tile_tokens;
+  const Range padding = Range{rows.segment.length, rows.segment.capacity} & tile_tokens;
   if (padding.empty()) return;
-  write_zeros<kDim, kThreads>(rows.queries(problem.d_q), rows.of_tokens(padding), thread);
-  write_zeros<kDim, kThreads>(rows.keys(problem.d_k), padding, thread);
-  write_zeros<kDim, kThreads>(rows.keys(problem.d_v), padding, thread);
+  write_zeros<kHeadDim, kThreads>(rows.queries(params.d_q), rows.of_tokens(padding), thread);
+  write_zeros<kHeadDim, kThreads>(rows.keys(params.d_k), padding, thread);
+  write_zeros<kHeadDim, kThreads>(rows.keys(params.d_v), padding, thread);
 }
 
 }  // namespace packattn

@@ -1,7 +1,7 @@
-// Index arithmetic.
+// Ranges of indices, and fast division.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 #include "ptx/warp.cuh"
 
 namespace packattn {
@@ -11,8 +11,10 @@ struct Range {
   int begin, end;
 
   PACKATTN_DEVICE bool empty() const { return end <= begin; }
-  PACKATTN_DEVICE bool holds(int index) const { return begin <= index && index < end; }
-  PACKATTN_DEVICE bool holds(Range other) const { return begin <= other.begin && other.end <= end; }
+  PACKATTN_DEVICE bool contains(int index) const { return begin <= index && index < end; }
+  PACKATTN_DEVICE bool contains(Range other) const {
+    return begin <= other.begin && other.end <= end;
+  }
   PACKATTN_DEVICE Range operator&(Range other) const {
     return {max(begin, other.begin), min(end, other.end)};
   }

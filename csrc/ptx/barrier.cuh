@@ -6,7 +6,7 @@
 namespace packattn::ptx {
 
 // A phase completes when `arrivals` threads have arrived and all expected bytes have landed.
-struct Mbarrier {
+struct MbarrierPtr {
   static constexpr uint32_t kBytes = 8;
 
   uint32_t address;
@@ -16,11 +16,11 @@ struct Mbarrier {
                  : "memory");
   }
 
-  PACKATTN_DEVICE void arrive(bool present = true) const {
+  PACKATTN_DEVICE void arrive(bool predicate = true) const {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             address),
-        "r"(int{present})
+        "r"(int{predicate})
         : "memory");
   }
 

@@ -1,7 +1,7 @@
 // Scalar arithmetic that should be one instruction.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 #include "ptx/warp.cuh"
 
 namespace packattn::ptx {

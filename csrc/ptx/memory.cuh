@@ -12,19 +12,20 @@ PACKATTN_DEVICE uint32_t dynamic_shared_memory() {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory));
 }
 
-// Starts a copy of 16 bytes that bypasses L1. Unless `present`, it reads nothing and writes zeros.
+// Starts a copy of 16 bytes that bypasses L1. Unless `predicate`, it only writes zeros.
 template <int kSharedOffset = 0, int kGlobalOffset = 0>
-PACKATTN_DEVICE void copy_async(uint32_t shared, const void* global, bool present) {
+PACKATTN_DEVICE void cp_async(uint32_t shared, const void* global, bool predicate) {
   asm volatile("cp.async.cg.shared.global [%0+%3], [%1+%4], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(present ? 16 : 0), "n"(kSharedOffset), "n"(kGlobalOffset));
+               "r"(predicate ? 16 : 0), "n"(kSharedOffset), "n"(kGlobalOffset));
 }
 
 // Closes this thread's current group of copies.
-PACKATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+PACKATTN_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
-// Waits for all but this thread's `kPending` latest groups. Other threads need a barrier as well.
+// Waits for all but this thread's `kPending` latest groups. Another thread that reads the data
+// needs a barrier as well.
 template <int kPending>
-PACKATTN_DEVICE void wait_for_copies() {
+PACKATTN_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
@@ -53,33 +54,33 @@ PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
                "r"(x.z), "r"(x.w));
 }
 
-// These four take a predicate, so that the ragged end of a document costs no divergent branch.
-PACKATTN_DEVICE float load_global_4(const float* address, bool present, float absent) {
+// The four global accesses take a predicate, so that a document's end costs no divergent branch.
+PACKATTN_DEVICE float load_global_4(const float* address, bool predicate, float otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
-               : "+f"(absent)
-               : "l"(address), "r"(int{present}));
-  return absent;
+               : "+f"(otherwise)
+               : "l"(address), "r"(int{predicate}));
+  return otherwise;
 }
 
-PACKATTN_DEVICE uint4 load_global_16(const void* address, bool present) {
+PACKATTN_DEVICE uint4 load_global_16(const void* address, bool predicate) {
   uint4 x{};
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
       : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
-      : "l"(address), "r"(int{present}));
+      : "l"(address), "r"(int{predicate}));
   return x;
 }
 
-PACKATTN_DEVICE void store_global_4(float* address, float x, bool present) {
+PACKATTN_DEVICE void store_global_4(float* address, float x, bool predicate) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address),
-               "f"(x), "r"(int{present}));
+               "f"(x), "r"(int{predicate}));
 }
 
-PACKATTN_DEVICE void store_global_16(void* address, uint4 x, bool present = true) {
+PACKATTN_DEVICE void store_global_16(void* address, uint4 x, bool predicate = true) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
           address),
-      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{present}));
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{predicate}));
 }
 
 // `address + count * stride` in one instruction. The optimiser would take the sum apart, and add
@@ -92,7 +93,7 @@ PACKATTN_DEVICE char* advance(const char* address, uint32_t count, uint32_t stri
 
 // An atomic addition that returns nothing, so nothing waits for it.
 template <int kOffset = 0>
-PACKATTN_DEVICE void add_global(float* address, float x) {
+PACKATTN_DEVICE void atomic_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0+%2], %1;" ::"l"(address), "f"(x), "n"(kOffset));
 }
 

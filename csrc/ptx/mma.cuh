@@ -1,19 +1,19 @@
 // The warp-wide matrix instructions of sm_80.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 #include "ptx/warp.cuh"
 
 namespace packattn::ptx {
 
-// Four 8 x 8 matrices of 16-bit elements, spread over a warp.
+// A 16 x 16 operand of 16-bit elements, held by a warp as four 8 x 8 matrices.
 struct Fragment {
   uint32_t x[4];
 };
 
 // Lanes 8i to 8i + 7 give the addresses of the rows of matrix i, less `kOffset` bytes.
 template <int kOffset = 0>
-PACKATTN_DEVICE Fragment load_matrices(uint32_t address) {
+PACKATTN_DEVICE Fragment ldmatrix(uint32_t address) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4+%5];"
                : "=r"(f.x[0]), "=r"(f.x[1]), "=r"(f.x[2]), "=r"(f.x[3])
@@ -22,7 +22,7 @@ PACKATTN_DEVICE Fragment load_matrices(uint32_t address) {
 }
 
 template <int kOffset = 0>
-PACKATTN_DEVICE Fragment load_matrices_transposed(uint32_t address) {
+PACKATTN_DEVICE Fragment ldmatrix_trans(uint32_t address) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4+%5];"
                : "=r"(f.x[0]), "=r"(f.x[1]), "=r"(f.x[2]), "=r"(f.x[3])

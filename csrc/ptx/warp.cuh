@@ -1,4 +1,4 @@
-// A thread's place in its block, and exchanges between the lanes of a warp.
+// Lane and warp indices, and exchanges between the lanes of a warp.
 #pragma once
 
 #include <cstdint>
@@ -23,9 +23,9 @@ PACKATTN_DEVICE int uniform(int x) { return __reduce_max_sync(kAllLanes, x); }
 
 PACKATTN_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
-// A barrier for the block, after which `own_warp` is read anew. That ends the life of all that was
-// derived from it. Otherwise ptxas keeps the addresses and masks of one part of a loop in registers
-// through the next, where the accumulators leave no room, and spills.
+// __syncthreads, after which `own_warp` is read again. That ends the live range of every value
+// derived from it. Otherwise ptxas keeps the addresses and masks of one phase of a loop in
+// registers through the next, where the accumulators leave no room, and spills.
 PACKATTN_DEVICE void barrier(int& own_warp) {
   __syncthreads();
   own_warp = warp();
@@ -44,8 +44,8 @@ PACKATTN_DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
-PACKATTN_DEVICE float quad_broadcast(float x, int member) {
-  return __shfl_sync(kAllLanes, x, (lane() & ~3) | member);
+PACKATTN_DEVICE float quad_broadcast(float x, int quad_lane) {
+  return __shfl_sync(kAllLanes, x, (lane() & ~3) | quad_lane);
 }
 
 }  // namespace packattn::ptx

@@ -5,24 +5,24 @@
 
 namespace packattn::ptx {
 
-// Gives registers back to the block, and takes them from it. The count is for each thread.
+// setmaxnreg: a warpgroup frees registers, or takes freed ones. The count is per thread.
 template <int kCount>
-PACKATTN_DEVICE void shrink_registers() {
+PACKATTN_DEVICE void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-PACKATTN_DEVICE void grow_registers() {
+PACKATTN_DEVICE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// The inverse of `load_matrices`.
-PACKATTN_DEVICE void store_matrices(uint32_t address, const Fragment& f) {
+// The inverse of `ldmatrix`.
+PACKATTN_DEVICE void stmatrix(uint32_t address, const Fragment& f) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(f.x[0]), "r"(f.x[1]), "r"(f.x[2]), "r"(f.x[3]));
 }
 
-// Comes between any other use of a register and a wgmma that uses it.
+// Must come between any other access to a register and a wgmma that uses it.
 PACKATTN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 PACKATTN_DEVICE void wgmma_commit() {
@@ -35,15 +35,15 @@ PACKATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler believes that a wgmma is over once it is issued. These emit nothing, but keep it
+// The compiler assumes that a wgmma has finished once it is issued. These emit nothing, but keep it
 // from moving arithmetic on a register across a fence or a wait.
 PACKATTN_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
 PACKATTN_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
 
-// An operand in shared memory, as the two words of its matrix descriptor. The depth of the product
-// runs along its rows, or down its columns if `kTransposed`.
+// The matrix descriptor of an operand in shared memory, as two words. The operand is K-major, or
+// MN-major if `kTransposed`.
 template <bool kTransposed>
-struct Descriptor {
+struct SmemDescriptor {
   uint32_t low, high;
 
   PACKATTN_DEVICE uint64_t bits() const {
@@ -70,48 +70,48 @@ struct Descriptor {
 #define PACKATTN_F64 PACKATTN_F32, PACKATTN_F8(4), PACKATTN_F8(5), PACKATTN_F8(6), PACKATTN_F8(7)
 
 #define PACKATTN_BY_WIDTH(form, type)                                           \
-  if constexpr (kPieces == 2) form(type, 32, 16, 16, 17, 18, 19, 20, 21, 22);   \
-  if constexpr (kPieces == 4) form(type, 64, 32, 32, 33, 34, 35, 36, 37, 38);   \
-  if constexpr (kPieces == 8) form(type, 128, 64, 64, 65, 66, 67, 68, 69, 70)
+  if constexpr (kFrags == 2) form(type, 32, 16, 16, 17, 18, 19, 20, 21, 22);   \
+  if constexpr (kFrags == 4) form(type, 64, 32, 32, 33, 34, 35, 36, 37, 38);   \
+  if constexpr (kFrags == 8) form(type, 128, 64, 64, 65, 66, 67, 68, 69, 70)
 
 #define PACKATTN_WGMMA(form)                                                    \
-  static_assert(kPieces == 2 || kPieces == 4 || kPieces == 8);                  \
+  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8);                  \
   if constexpr (kElement == Element::kBf16) {                                   \
     PACKATTN_BY_WIDTH(form, "bf16");                                            \
   } else {                                                                      \
     PACKATTN_BY_WIDTH(form, "f16");                                             \
   }
 
-#define PACKATTN_OPENING(type, n, count, keep)                                  \
-  "{ .reg .pred p; setp.ne.b32 p, %" #keep ", 0;\n"                             \
+#define PACKATTN_OPENING(type, n, count, accumulate)                                  \
+  "{ .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;\n"                             \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" PACKATTN_D##count "}, "
 
 #define PACKATTN_FROM_SHARED(type, n, count, i0, i1, i2, i3, i4, i5, i6)        \
   asm volatile(PACKATTN_OPENING(type, n, count, i0)                             \
                "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4 "; }"             \
                : PACKATTN_F##count                                              \
-               : "r"(int{keep}), "l"(a.bits()), "l"(b.bits()),                  \
+               : "r"(int{accumulate}), "l"(a.bits()), "l"(b.bits()),                  \
                  "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 
 #define PACKATTN_FROM_REGISTERS(type, n, count, i0, i1, i2, i3, i4, i5, i6)     \
   asm volatile(PACKATTN_OPENING(type, n, count, i0)                             \
                "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6 "; }" \
                : PACKATTN_F##count                                              \
-               : "r"(int{keep}), "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), \
+               : "r"(int{accumulate}), "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), \
                  "l"(b.bits()), "n"(int{kTransposeB}))
 // clang-format on
 
-// Starts d = a b, or d += a b if `keep`, for 64 rows and a depth of 16. Warp w has rows 16w to
-// 16w + 16 of d, and of a if that is in registers. Each entry of `d` is 16 columns, in `x[8]`.
-template <Element kElement, typename Piece, int kPieces, bool kTransposeA, bool kTransposeB>
-PACKATTN_DEVICE void wgmma(Piece (&d)[kPieces], Descriptor<kTransposeA> a,
-                           Descriptor<kTransposeB> b, bool keep) {
+// Issues d = a b, or d += a b if `accumulate`, with M = 64 and K = 16. Warp w has rows 16w to 16w +
+// 16 of d, and of a if that is in registers. Each entry of `d` is 16 columns, in `x[8]`.
+template <Element kElement, typename Accumulator, int kFrags, bool kTransposeA, bool kTransposeB>
+PACKATTN_DEVICE void wgmma(Accumulator (&d)[kFrags], SmemDescriptor<kTransposeA> a,
+                           SmemDescriptor<kTransposeB> b, bool accumulate) {
   PACKATTN_WGMMA(PACKATTN_FROM_SHARED)
 }
 
-template <Element kElement, typename Piece, int kPieces, bool kTransposeB>
-PACKATTN_DEVICE void wgmma(Piece (&d)[kPieces], const Fragment& a, Descriptor<kTransposeB> b,
-                           bool keep) {
+template <Element kElement, typename Accumulator, int kFrags, bool kTransposeB>
+PACKATTN_DEVICE void wgmma(Accumulator (&d)[kFrags], const Fragment& a,
+                           SmemDescriptor<kTransposeB> b, bool accumulate) {
   PACKATTN_WGMMA(PACKATTN_FROM_REGISTERS)
 }
 

@@ -1,16 +1,16 @@
 // The mma.sync kernels. They run on sm_80 and everything after it.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 
 namespace packattn::sm80 {
 
-void forward(const Forward& problem, const Device& device);
+void forward(const ForwardParams& params, const CudaDevice& device);
 
-int64_t workspace_bytes(const Problem& problem);
-void backward(const Backward& problem, const Device& device);
+int64_t backward_workspace_bytes(const AttentionParams& params);
+void backward(const BackwardParams& params, const CudaDevice& device);
 
-// The part of `backward` that uses the workspace.
-void backward_long(const Backward& problem, const Device& device);
+// The part of `backward` that accumulates into dq_accum.
+void backward_long(const BackwardParams& params, const CudaDevice& device);
 
 }  // namespace packattn::sm80

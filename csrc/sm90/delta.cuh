@@ -1,4 +1,4 @@
-// delta = rowsum(dO * O) - dLSE, on the float32 units.
+// The parts of delta = rowsum(dO * O) - dLSE. It runs on the CUDA cores, in float32.
 #pragma once
 
 #include "ptx/math.cuh"
@@ -8,7 +8,7 @@ namespace packattn::sm90 {
 
 // A dot product, eight elements at a time, in two chains of additions.
 template <Element kElement>
-class Dot {
+class DotProduct {
  public:
   PACKATTN_DEVICE void add(uint4 a, uint4 b) {
     add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
@@ -25,8 +25,8 @@ class Dot {
   float even_ = 0, odd_ = 0;
 };
 
-PACKATTN_DEVICE float load_d_lse(const Backward& problem, int index, bool present) {
-  return ptx::load_global_4(problem.d_lse + index, present && problem.d_lse, 0);
+PACKATTN_DEVICE float load_d_lse(const BackwardParams& params, int index, bool predicate) {
+  return ptx::load_global_4(params.d_lse + index, predicate && params.d_lse, 0);
 }
 
 }  // namespace packattn::sm90

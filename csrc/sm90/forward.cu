@@ -1,24 +1,28 @@
-// The forward. A job is 128 query rows of one document and bundle, and a sweep over their keys.
+// The warp-specialised forward. A work tile is 128 query rows of one document, with GQA packed into
+// the rows (pack_gqa.cuh). Its mainloop walks their KV range.
 //
-// Thread roles (schedule.cuh). Warp 0 loads, and warps 1 to 3 write the padding. Each worker holds
-// 64 rows of Q and O in registers, and takes the key tiles that those rows see two at a time. While
-// it computes the softmax of one pair, the tensor cores add the pair before it to O. An odd tile at
-// the end takes a step of its own.
+// Thread roles (warp_roles.cuh).
+//   warp 0            the producer: runs the tile scheduler and issues the TMA loads
+//   warps 1 to 3      write the output and LSE of padding
+//   warpgroups 1, 2   the consumers: each holds 64 rows of Q and O in registers
+// A consumer takes its KV tiles in pairs. The softmax of each pair overlaps the previous pair's PV
+// GEMM. If one KV tile is left at the end, it runs alone.
 //
-// Shared memory is one ring of 224 KB, and 1 KB for barriers and the mailbox. A buffer is two
-// tiles, so there are 7 at head size 128 and 14 at 64. Each job queues
-//   [Q of seat 0, Q of seat 1]  [K, V]  [K, V] ...
+// Shared memory is one pipeline of 224 KB, and 1 KB for the barriers and the work queue. A stage is
+// two tiles, so there are 7 stages at head dim 128 and 14 at 64. A work tile fills them with
+//   [Q of consumer 0, Q of consumer 1]  [K, V]  [K, V] ...
 //
-// Barriers are those of the ring and the mailbox; the workers never wait for each other. Q is
-// released once it is in registers, and a key tile after its product with P.
+// Barriers are only the `full` and `empty` of each stage (pipeline.cuh); the consumers never wait
+// for each other. A consumer releases Q once it is in registers, and K and V after the PV GEMM.
 
 #include "common/padding.cuh"
+#include "common/softmax.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/gemm.cuh"
 #include "sm90/kernels.h"
-#include "sm90/matmul.cuh"
-#include "sm90/results.cuh"
-#include "sm90/schedule.cuh"
-#include "sm90/source.cuh"
-#include "sm90/sweep.cuh"
+#include "sm90/kv_range.cuh"
+#include "sm90/tile_scheduler.cuh"
+#include "sm90/tma_load.cuh"
 
 namespace packattn::sm90 {
 
@@ -26,262 +30,272 @@ struct ForwardMaps {
   CUtensorMap q, k, v;
 };
 
-using ForwardSchedule = Schedule<EverySlot<kWorkers * kTileRows>>;
+constexpr int kBlockM = kConsumers * kTileRows;
+using ForwardScheduler = TileScheduler<TileNumbering<kBlockM>>;
 
 namespace {
 
-constexpr int kPaddingWarps = kGroupWarps - 1;
+constexpr int kPaddingWarps = kWarpgroupWarps - 1;
 
-template <int kDim>
-struct Shared {
-  static constexpr uint32_t kRingBytes = 224 * 1024, kBufferBytes = 2 * Tile<kDim>::kBytes;
+template <int kHeadDim>
+struct ForwardStorage {
+  static constexpr uint32_t kPipelineBytes = 224 * 1024;
+  static constexpr uint32_t kStageBytes = 2 * TmaTile<kHeadDim>::kBytes;
 
-  using Tiles = Ring<0, kRingBytes / kBufferBytes, kBufferBytes, kRingBytes>;
-  using Jobs = Mailbox<Tiles::kBarriersEnd>;
+  using TilePipeline = Pipeline<0, kPipelineBytes / kStageBytes, kStageBytes, kPipelineBytes>;
+  using Queue = WorkQueue<TilePipeline::kBarriersEnd>;
 
-  static constexpr uint32_t kBytes = Jobs::kEnd;
-  static_assert(Tiles::kEnd == kRingBytes && kBytes <= kRingBytes + 1024);
-  static_assert(Tiles::kBuffers >= 4, "a worker holds two pairs of key tiles");
+  static constexpr uint32_t kBytes = Queue::kEnd;
+  static_assert(TilePipeline::kEnd == kPipelineBytes && kBytes <= kPipelineBytes + 1024);
+  static_assert(TilePipeline::kStages >= 4, "a consumer holds two pairs of KV tiles");
 };
 
-PACKATTN_DEVICE Range tokens_of(const Job& job, Fold fold) {
-  return range_from(job.tile * kWorkers * fold.tile_tokens(), kWorkers * fold.tile_tokens());
+PACKATTN_DEVICE Range tokens_of(const WorkTile& work_tile, PackGqa gqa) {
+  return range_from(work_tile.tile * kConsumers * gqa.tile_tokens(),
+                    kConsumers * gqa.tile_tokens());
 }
 
-PACKATTN_DEVICE Sweep sweep_of(const Job& job, Fold fold, const Mask& mask) {
-  const Range tokens = tokens_of(job, fold), document{0, job.slot.length};
-  const int middle = tokens.begin + fold.tile_tokens();
+PACKATTN_DEVICE KvRange kv_range_of(const WorkTile& work_tile, PackGqa gqa, const Mask& mask) {
+  const Range tokens = tokens_of(work_tile, gqa), document{0, work_tile.segment.length};
+  const int middle = tokens.begin + gqa.tile_tokens();
   return {mask, Range{tokens.begin, middle} & document, Range{middle, tokens.end} & document};
 }
 
-template <int kDim>
-PACKATTN_DEVICE void load_job(const Forward& problem, const ForwardMaps& maps, Fold fold,
-                              const Job& job, typename Shared<kDim>::Tiles& ring) {
-  const Sweep sweep = sweep_of(job, fold, Mask(problem, job.slot.length));
-  if (sweep.first.empty()) return;
-  const Source source(problem, job.slot);
-  const int head = fold.first_head(job.kv_head, job.part);
-  const bool both = !sweep.second.empty();
-  ring.fill((1 + both) * Tile<kDim>::kBytes, [&](auto buffer) {
-    const Tile<kDim> q{buffer.data()};
-    source.load(q, maps.q, {sweep.first, head, fold.log2}, buffer.full());
-    if (both) source.load(q.next(), maps.q, {sweep.second, head, fold.log2}, buffer.full());
+template <int kHeadDim>
+PACKATTN_DEVICE void load_work_tile(const ForwardParams& params, const ForwardMaps& maps,
+                                    PackGqa gqa, const WorkTile& work_tile,
+                                    typename ForwardStorage<kHeadDim>::TilePipeline& pipeline) {
+  const KvRange kv_range = kv_range_of(work_tile, gqa, Mask(params, work_tile.segment.length));
+  if (kv_range.first.empty()) return;
+  const TmaSource source(params, work_tile.segment);
+  const int head = gqa.first_head(work_tile.kv_head, work_tile.part);
+  const bool both = !kv_range.second.empty();
+  pipeline.produce_tma((1 + both) * TmaTile<kHeadDim>::kBytes, [&](auto stage) {
+    const TmaTile<kHeadDim> q{stage.data()};
+    source.load(q, maps.q, {kv_range.first, head, gqa.log2}, stage.full());
+    if (both) source.load(q.next(), maps.q, {kv_range.second, head, gqa.log2}, stage.full());
   });
 #pragma unroll 1
-  for (int tile = 0; tile < sweep.key_tiles(); ++tile) {
-    source.load_keys<kDim>(ring, maps, sweep.key_tile(tile), job.kv_head);
+  for (int tile = 0; tile < kv_range.num_tiles(); ++tile) {
+    source.load_kv<kHeadDim>(pipeline, maps, kv_range.tile_keys(tile), work_tile.kv_head);
   }
 }
 
-// One worker's seat in one job.
-template <Element kElement, int kDim>
-class ForwardSeat {
-  using Tiles = typename Shared<kDim>::Tiles;
-  using Buffer = typename Tiles::Buffer;
+// One consumer warpgroup's half of a work tile.
+template <Element kElement, int kHeadDim>
+class ForwardConsumer {
+  using TilePipeline = typename ForwardStorage<kHeadDim>::TilePipeline;
+  using StageRef = typename TilePipeline::StageRef;
 
  public:
-  PACKATTN_DEVICE ForwardSeat(const Forward& problem, Fold fold, const Job& job, int seat,
-                              Tiles& ring)
-      : problem_(problem),
-        ring_(ring),
-        seat_(seat),
-        offset_(job.slot.offset),
-        mask_(problem, job.slot.length),
-        sweep_(sweep_of(job, fold, mask_)),
-        queries_{sweep_.tokens(seat), fold.first_head(job.kv_head, job.part), fold.log2} {}
+  PACKATTN_DEVICE ForwardConsumer(const ForwardParams& params, PackGqa gqa,
+                                  const WorkTile& work_tile, int consumer, TilePipeline& pipeline)
+      : params_(params),
+        pipeline_(pipeline),
+        consumer_(consumer),
+        offset_(work_tile.segment.offset),
+        mask_(params, work_tile.segment.length),
+        kv_range_(kv_range_of(work_tile, gqa, mask_)),
+        queries_{kv_range_.tokens(consumer), gqa.first_head(work_tile.kv_head, work_tile.part),
+                 gqa.log2} {}
 
   PACKATTN_DEVICE void run() {
-    if (sweep_.first.empty()) return;
-    if (queries_.tokens.empty()) return ring_.skip(1 + sweep_.key_tiles());
-    take_queries();
-    const Range tiles = sweep_.key_tiles_of(mask_, seat_);
+    if (kv_range_.first.empty()) return;
+    if (queries_.tokens.empty()) return pipeline_.consumer_skip(1 + kv_range_.num_tiles());
+    read_q();
+    const Range tiles = kv_range_.tiles_of(mask_, consumer_);
     const int count = tiles.end - tiles.begin;
-    ring_.skip(tiles.begin);
-    if (count > 1) attend_pairs(range_from(tiles.begin, count & ~1));
+    pipeline_.consumer_skip(tiles.begin);
+    if (count > 1) mainloop(range_from(tiles.begin, count & ~1));
     if (count & 1) {
-      const Range keys = sweep_.key_tile(tiles.end - 1);
-      Box{keys}.is_narrow() ? attend_one<kNarrowPieces>(keys) : attend_one<kTilePieces>(keys);
+      const Range keys = kv_range_.tile_keys(tiles.end - 1);
+      TileCoords{keys}.is_narrow() ? last_tile<kNarrowFrags>(keys) : last_tile<kTileFrags>(keys);
     }
-    ring_.skip(sweep_.key_tiles() - tiles.end);
+    pipeline_.consumer_skip(kv_range_.num_tiles() - tiles.end);
 
-    const OnlineSoftmax::Result result = softmax_.finish();
-    store_rows<kElement>({problem_.out, problem_.heads, offset_}, queries_, out_, result.factor);
-    store_lse(problem_, offset_, queries_, result.lse);
+    const OnlineSoftmax::FinalStats stats = softmax_.finalize();
+    store_rows<kElement>({params_.out, params_.heads, offset_}, queries_, acc_, stats.inv_sum);
+    store_lse(params_, offset_, queries_, stats.lse);
   }
 
  private:
-  static constexpr int kDimPieces = kDim / kPiece;
+  static constexpr int kHeadDimFrags = kHeadDim / kFragSize;
 
-  static PACKATTN_DEVICE Tile<kDim> k(Buffer buffer) { return {buffer.data()}; }
-  static PACKATTN_DEVICE Tile<kDim> v(Buffer buffer) { return k(buffer).next(); }
+  static PACKATTN_DEVICE TmaTile<kHeadDim> k(StageRef stage) { return {stage.data()}; }
+  static PACKATTN_DEVICE TmaTile<kHeadDim> v(StageRef stage) { return k(stage).next(); }
 
-  // The running maximum is taken before scaling, so a negative scale gives its sign to Q.
-  PACKATTN_DEVICE void take_queries() {
-    const Buffer buffer = ring_.take();
-    load_own_rows(q_, Tile<kDim>{buffer.data()}.next(seat_));
-    const uint32_t signs = problem_.scale_log2 < 0 ? 0x80008000u : 0;
+  // The softmax needs a positive scale, so the sign of a negative one moves to Q.
+  PACKATTN_DEVICE void read_q() {
+    const StageRef stage = pipeline_.consumer_wait();
+    load_own_rows(q_, TmaTile<kHeadDim>{stage.data()}.next(consumer_));
+    const uint32_t signs = params_.scale_log2 < 0 ? 0x80008000u : 0;
 #pragma unroll
     for (ptx::Fragment& fragment : q_) {
 #pragma unroll
       for (uint32_t& pair : fragment.x) pair ^= signs;
     }
     ptx::fence_async_proxy();
-    buffer.release();
+    stage.release();
   }
 
-  PACKATTN_DEVICE void attend_pairs(Range tiles) {
-    Piece scores[2][kTilePieces] = {};
-    ptx::Fragment weights[2][kTilePieces];
-    Buffer held[2] = {ring_.take(), ring_.take()};
-    start_scores(scores, held);
-    await_products<0>(scores);
-    weigh(scores, tiles.begin);
-    round_weights(weights, scores);
+  PACKATTN_DEVICE void mainloop(Range tiles) {
+    AccFragment scores[2][kTileFrags] = {};
+    ptx::Fragment p[2][kTileFrags];
+    StageRef held[2] = {pipeline_.consumer_wait(), pipeline_.consumer_wait()};
+    issue_qk(scores, held);
+    gemm_wait<0>(scores);
+    mask_and_softmax(scores, tiles.begin);
+    round_p(p, scores);
 
 #pragma unroll 1
     for (int tile = tiles.begin + 2; tile < tiles.end; tile += 2) {
-      const Buffer next[2] = {ring_.take(), ring_.take()};
-      start_scores(scores, next);
-      start_output(weights, held);
-      await_products<1>(scores);
-      const PerRow factor = weigh(scores, tile);
-      // ptxas moves a wait for products to the top of its basic block, which would put the softmax
-      // after them. This returns at once, but it is a loop, and so it starts a new block.
+      const StageRef next[2] = {pipeline_.consumer_wait(), pipeline_.consumer_wait()};
+      issue_qk(scores, next);
+      issue_pv(p, held);
+      gemm_wait<1>(scores);
+      const PerRow rescale = mask_and_softmax(scores, tile);
+      // ptxas moves a wgmma wait to the top of its basic block, which would put the softmax after
+      // the PV GEMM. This wait returns at once, but it is a loop, and so it starts a new block.
       next[1].full().wait(next[1].parity);
-      await_output(weights, held);
-      scale_rows(out_, factor);
-      round_weights(weights, scores);
+      wait_for_pv(p, held);
+      scale_rows(acc_, rescale);
+      round_p(p, scores);
       held[0] = next[0], held[1] = next[1];
     }
-    start_output(weights, held);
-    await_output(weights, held);
+    issue_pv(p, held);
+    wait_for_pv(p, held);
   }
 
-  template <int kPieces>
-  PACKATTN_DEVICE void attend_one(Range keys) {
-    Piece scores[1][kPieces] = {};
-    ptx::Fragment weights[1][kPieces];
-    const Buffer held[1] = {ring_.take()};
-    start_scores(scores, held);
-    await_products<0>(scores);
-    hide_keys(scores[0], mask_, queries_, keys, -INFINITY);
-    scale_rows(out_, exponentiate(scores));
-    round_weights(weights, scores);
-    start_output(weights, held);
-    await_output(weights, held);
+  template <int kFrags>
+  PACKATTN_DEVICE void last_tile(Range keys) {
+    AccFragment scores[1][kFrags] = {};
+    ptx::Fragment p[1][kFrags];
+    const StageRef held[1] = {pipeline_.consumer_wait()};
+    issue_qk(scores, held);
+    gemm_wait<0>(scores);
+    apply_mask_to_keys(scores[0], mask_, queries_, keys, -INFINITY);
+    scale_rows(acc_, online_softmax(scores));
+    round_p(p, scores);
+    issue_pv(p, held);
+    wait_for_pv(p, held);
   }
 
-  template <int kTiles, int kPieces>
-  PACKATTN_DEVICE void start_scores(Piece (&scores)[kTiles][kPieces],
-                                    const Buffer (&buffers)[kTiles]) {
-    begin_products(q_);
+  template <int kTiles, int kFrags>
+  PACKATTN_DEVICE void issue_qk(AccFragment (&scores)[kTiles][kFrags],
+                                const StageRef (&stages)[kTiles]) {
+    gemm_begin(q_);
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) start_dots<kElement>(scores[t], q_, k(buffers[t]));
+    for (int t = 0; t < kTiles; ++t) gemm_abt<kElement>(scores[t], q_, k(stages[t]));
     ptx::wgmma_commit();
   }
 
-  template <int kTiles, int kPieces>
-  PACKATTN_DEVICE void start_output(ptx::Fragment (&weights)[kTiles][kPieces],
-                                    const Buffer (&buffers)[kTiles]) {
-    begin_products(out_, weights);
+  template <int kTiles, int kFrags>
+  PACKATTN_DEVICE void issue_pv(ptx::Fragment (&p)[kTiles][kFrags],
+                                const StageRef (&stages)[kTiles]) {
+    gemm_begin(acc_, p);
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) start_weighted_sum<kElement>(out_, weights[t], v(buffers[t]));
+    for (int t = 0; t < kTiles; ++t) gemm_ab<kElement>(acc_, p[t], v(stages[t]));
     ptx::wgmma_commit();
   }
 
-  template <int kTiles, int kPieces>
-  PACKATTN_DEVICE void await_output(ptx::Fragment (&weights)[kTiles][kPieces],
-                                    const Buffer (&buffers)[kTiles]) {
-    await_products<0>(out_, weights);
+  template <int kTiles, int kFrags>
+  PACKATTN_DEVICE void wait_for_pv(ptx::Fragment (&p)[kTiles][kFrags],
+                                   const StageRef (&stages)[kTiles]) {
+    gemm_wait<0>(acc_, p);
 #pragma unroll
-    for (const Buffer& buffer : buffers) buffer.release();
+    for (const StageRef& stage : stages) stage.release();
   }
 
-  // Turns the scores of a pair of tiles into weights, and returns the factor for O.
-  PACKATTN_DEVICE PerRow weigh(Piece (&scores)[2][kTilePieces], int tile) {
-    const Range first = sweep_.key_tile(tile), second = sweep_.key_tile(tile + 1);
-    if (!is_plain(mask_, queries_.tokens, {first.begin, second.end}, 2 * kTileRows)) {
-      hide_keys(scores[0], mask_, queries_, first, -INFINITY);
-      hide_keys(scores[1], mask_, queries_, second, -INFINITY);
+  // Turns the scores of a pair of KV tiles into probabilities, and returns the rescale factor for
+  // O.
+  PACKATTN_DEVICE PerRow mask_and_softmax(AccFragment (&scores)[2][kTileFrags], int tile) {
+    const Range first = kv_range_.tile_keys(tile), second = kv_range_.tile_keys(tile + 1);
+    if (!is_unmasked(mask_, queries_.tokens, {first.begin, second.end}, 2 * kTileRows)) {
+      apply_mask_to_keys(scores[0], mask_, queries_, first, -INFINITY);
+      apply_mask_to_keys(scores[1], mask_, queries_, second, -INFINITY);
     }
-    const PerRow factor = exponentiate(scores);
+    const PerRow rescale = online_softmax(scores);
     pin(scores);
-    return factor;
+    return rescale;
   }
 
-  template <int kTiles, int kPieces>
-  PACKATTN_DEVICE PerRow exponentiate(Piece (&scores)[kTiles][kPieces]) {
-    auto& side_by_side = reinterpret_cast<Piece(&)[kTiles * kPieces]>(scores);
-    return softmax_.weigh(side_by_side, fabsf(problem_.scale_log2));
+  template <int kTiles, int kFrags>
+  PACKATTN_DEVICE PerRow online_softmax(AccFragment (&scores)[kTiles][kFrags]) {
+    auto& flat = reinterpret_cast<AccFragment(&)[kTiles * kFrags]>(scores);
+    const float scale_log2 = fabsf(params_.scale_log2);
+    const PerRow rescale = softmax_.update_max<0>(OnlineSoftmax::lane_max(flat), scale_log2);
+    softmax_.exp_and_sum(flat, scale_log2);
+    return rescale;
   }
 
-  template <int kTiles, int kPieces>
-  static PACKATTN_DEVICE void round_weights(ptx::Fragment (&weights)[kTiles][kPieces],
-                                            const Piece (&scores)[kTiles][kPieces]) {
+  template <int kTiles, int kFrags>
+  static PACKATTN_DEVICE void round_p(ptx::Fragment (&p)[kTiles][kFrags],
+                                      const AccFragment (&scores)[kTiles][kFrags]) {
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) round_pieces<kElement>(weights[t], scores[t]);
+    for (int t = 0; t < kTiles; ++t) round_fragments<kElement>(p[t], scores[t]);
   }
 
-  const Forward& problem_;
-  Tiles& ring_;
-  const int seat_, offset_;
+  const ForwardParams& params_;
+  TilePipeline& pipeline_;
+  const int consumer_, offset_;
   const Mask mask_;
-  const Sweep sweep_;
-  const Box queries_;
+  const KvRange kv_range_;
+  const TileCoords queries_;
 
-  ptx::Fragment q_[kDimPieces];
-  Piece out_[kDimPieces] = {};
+  ptx::Fragment q_[kHeadDimFrags];
+  AccFragment acc_[kHeadDimFrags] = {};
   OnlineSoftmax softmax_;
 };
 
 }  // namespace
 
-template <Element kElement, int kDim>
+template <Element kElement, int kHeadDim>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardMaps maps,
-                   const __grid_constant__ Forward problem, const Fold fold,
-                   const ForwardSchedule schedule) {
-  typename Shared<kDim>::Tiles ring;
-  typename Shared<kDim>::Jobs mailbox;
+                   const __grid_constant__ ForwardParams params, const PackGqa gqa,
+                   const ForwardScheduler scheduler) {
+  typename ForwardStorage<kHeadDim>::TilePipeline pipeline;
+  typename ForwardStorage<kHeadDim>::Queue work_queue;
   const auto initialize = [&] {
-    ring.initialize(kWorkerWarps);
-    mailbox.initialize();
+    pipeline.initialize(kConsumerWarps);
+    work_queue.initialize();
   };
-  const auto load = [&](const Job& job) {
-    if (tokens_of(job, fold).begin >= job.slot.capacity) return;
-    mailbox.post(job);
-    load_job<kDim>(problem, maps, fold, job, ring);
+  const auto load = [&](const WorkTile& work_tile) {
+    if (tokens_of(work_tile, gqa).begin >= work_tile.segment.capacity) return;
+    work_queue.push(work_tile);
+    load_work_tile<kHeadDim>(params, maps, gqa, work_tile, pipeline);
   };
-  const auto pad = [&](const Job& job) {
-    if (job.part > 0) return;  // The first bundle's job stands for the whole group.
-    const SlotRows<kDim> rows{problem, job.slot, job.kv_head};
-    pad_results<32 * kPaddingWarps>(problem, rows, rows.of_tokens(tokens_of(job, fold)),
-                                    threadIdx.x - 32);
+  const auto pad = [&](const WorkTile& work_tile) {
+    if (work_tile.part > 0) return;  // The first head set pads the whole group.
+    const SegmentRows<kHeadDim> rows{params, work_tile.segment, work_tile.kv_head};
+    pad_output<32 * kPaddingWarps>(params, rows, rows.of_tokens(tokens_of(work_tile, gqa)),
+                                   threadIdx.x - 32);
     __syncwarp();
   };
-  const auto support = [&](int warp) {
-    warp == 0 ? schedule.run(problem, mailbox, load) : mailbox.for_each(pad);
+  const auto produce = [&](int warp) {
+    warp == 0 ? scheduler.run(params, work_queue, load) : work_queue.for_each(pad);
   };
-  const auto work = [&](int seat) {
-    mailbox.for_each([&](const Job& job) {
-      ForwardSeat<kElement, kDim>(problem, fold, job, seat, ring).run();
-      seat ^= 1;
+  const auto consume = [&](int consumer) {
+    work_queue.for_each([&](const WorkTile& work_tile) {
+      ForwardConsumer<kElement, kHeadDim>(params, gqa, work_tile, consumer, pipeline).run();
+      consumer ^= 1;
     });
   };
-  run_roles(initialize, support, work);
+  run_warp_specialized(initialize, produce, consume);
 }
 
-void forward(const Forward& problem, const Device& device) {
-  const Fold fold(problem.group.value);
-  const ForwardSchedule schedule(problem, device, {fold.heads()}, fold.bundles, problem.workspace);
-  const ForwardMaps maps{map_queries(problem, problem.q, fold), map_keys(problem, problem.k),
-                         map_keys(problem, problem.v)};
-  specialize(problem, [&](auto element, auto dim) {
+void forward(const ForwardParams& params, const CudaDevice& device) {
+  const PackGqa gqa(params.group.value);
+  const ForwardScheduler scheduler(params, device, {gqa.packed_heads()}, gqa.head_sets,
+                                   params.workspace);
+  const ForwardMaps maps{make_q_map(params, params.q, gqa), make_kv_map(params, params.k),
+                         make_kv_map(params, params.v)};
+  specialize(params, [&](auto element, auto head_dim) {
     constexpr Element kElement = decltype(element)::value;
-    constexpr int kDim = decltype(dim)::value;
-    launch(forward_kernel<kElement, kDim>,
-           {schedule.blocks(device), kThreads, Shared<kDim>::kBytes}, device, maps, problem, fold,
-           schedule);
+    constexpr int kHeadDim = decltype(head_dim)::value;
+    launch(forward_kernel<kElement, kHeadDim>,
+           {scheduler.blocks(device), kThreads, ForwardStorage<kHeadDim>::kBytes}, device, maps,
+           params, gqa, scheduler);
   });
 }
 

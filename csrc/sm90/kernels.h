@@ -1,17 +1,17 @@
 // The wgmma kernels. They run on sm_90 alone, and always need a workspace.
 #pragma once
 
-#include "common/problem.h"
+#include "common/params.h"
 
 namespace packattn::sm90 {
 
-// The ticket counter, and room to keep what follows it on a cache line of its own.
+// The tile scheduler's counter, padded so that it has a cache line to itself.
 constexpr int64_t kCounterBytes = 128;
 
 // `workspace` has `kCounterBytes`.
-void forward(const Forward& problem, const Device& device);
+void forward(const ForwardParams& params, const CudaDevice& device);
 
-int64_t workspace_bytes(const Problem& problem);
-void backward(const Backward& problem, const Device& device);
+int64_t backward_workspace_bytes(const AttentionParams& params);
+void backward(const BackwardParams& params, const CudaDevice& device);
 
 }  // namespace packattn::sm90

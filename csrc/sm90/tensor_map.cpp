@@ -9,7 +9,7 @@ namespace {
 
 using Encode = decltype(&cuTensorMapEncodeTiled);
 
-// Looked up and not linked, so that the module loads on a machine with no driver.
+// Looked up at run time and not linked, so that the module loads on a machine with no driver.
 Encode find_encoder() {
   constexpr char kName[] = "cuTensorMapEncodeTiled";
   void* function = nullptr;
@@ -27,7 +27,7 @@ Encode find_encoder() {
   return reinterpret_cast<Encode>(function);
 }
 
-struct Axis {
+struct TensorMapAxis {
   int64_t size, stride;  // the stride counts bytes, and the first axis is dense
   int box;
   bool is_repeat = false;  // whether it only steps through memory that another axis spans
@@ -37,14 +37,16 @@ struct Axis {
 // may then fault. NVIDIA's release notes say to clear it. A repeated axis makes a tensor look
 // larger than it is to any driver, so the real extent decides, and the driver's version does not.
 template <size_t kRank>
-void mend_if_small(CUtensorMap& map, const Axis (&axes)[kRank]) {
+void fix_small_tensor_map(CUtensorMap& map, const TensorMapAxis (&axes)[kRank]) {
   int64_t extent = axes[0].stride;
-  for (const Axis& axis : axes) extent += axis.is_repeat ? 0 : (axis.size - 1) * axis.stride;
+  for (const TensorMapAxis& axis : axes) {
+    extent += axis.is_repeat ? 0 : (axis.size - 1) * axis.stride;
+  }
   if (extent < 128 * 1024) map.opaque[1] &= ~(uint64_t{1} << 21);
 }
 
 template <size_t kRank>
-CUtensorMap encode(CUtensorMapDataType type, const void* data, const Axis (&axes)[kRank],
+CUtensorMap encode(CUtensorMapDataType type, const void* data, const TensorMapAxis (&axes)[kRank],
                    CUtensorMapSwizzle swizzle) {
   static const Encode encoder = find_encoder();
   std::array<cuuint64_t, kRank> sizes, strides;
@@ -61,32 +63,32 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, const Axis (&axes
     throw std::runtime_error("packattn could not encode a tensor map: driver error " +
                              std::to_string(status));
   }
-  mend_if_small(map, axes);
+  fix_small_tensor_map(map, axes);
   return map;
 }
 
 }  // namespace
 
-CUtensorMap map_input(const Problem& problem, const Strided& x, int heads, int box_heads,
-                      int box_tokens) {
+CUtensorMap make_input_map(const AttentionParams& params, const StridedTensor& x, int heads,
+                           int box_heads, int box_tokens) {
   // An axis of size 1 comes with a stride of 0. The driver's manual does not say that it takes one.
   const auto stride = [&](int size, int64_t bytes) {
-    return size > 1 ? bytes : int64_t{problem.dim} * kElementBytes;
+    return size > 1 ? bytes : int64_t{params.head_dim} * kElementBytes;
   };
-  const int length = problem.row_length.value, rows = problem.tokens / length;
-  const Axis axes[] = {{problem.dim, kElementBytes, 64},
-                       {heads, stride(heads, x.head_stride), box_heads},
-                       {box_tokens, stride(length, x.token_stride), box_tokens, true},
-                       {length, stride(length, x.token_stride), 1},
-                       {rows, stride(rows, x.row_stride), 1}};
-  const bool is_bf16 = problem.element == Element::kBf16;
+  const int length = params.row_length.value, rows = params.tokens / length;
+  const TensorMapAxis axes[] = {{params.head_dim, kElementBytes, 64},
+                                {heads, stride(heads, x.head_stride), box_heads},
+                                {box_tokens, stride(length, x.token_stride), box_tokens, true},
+                                {length, stride(length, x.token_stride), 1},
+                                {rows, stride(rows, x.batch_stride), 1}};
+  const bool is_bf16 = params.element == Element::kBf16;
   return encode(is_bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
                 x.data, axes, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-CUtensorMap map_matrix(float* data, int64_t rows, int columns, int box_rows) {
+CUtensorMap make_matrix_map(float* data, int64_t rows, int columns, int box_rows) {
   constexpr int64_t kFloat = sizeof(float);
-  const Axis axes[] = {{columns, kFloat, columns}, {rows, columns * kFloat, box_rows}};
+  const TensorMapAxis axes[] = {{columns, kFloat, columns}, {rows, columns * kFloat, box_rows}};
   return encode(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, data, axes, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "ptx/wgmma.cuh"
-#include "sm90/box.cuh"
+#include "sm90/tile_coords.cuh"
 
 namespace packattn::sm90 {
 
@@ -14,54 +14,55 @@ constexpr uint32_t kPanelRowBytes = kPanelColumns * kElementBytes;
 constexpr uint32_t kPanelBytes = kTileRows * kPanelRowBytes;
 
 template <int kColumns>
-struct Tile {
+struct TmaTile {
   static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr uint32_t kBytes = kPanels * kPanelBytes;
 
   uint32_t base;  // a multiple of 1024, where the swizzle starts over
 
-  PACKATTN_DEVICE Tile next(int count = 1) const { return {base + count * kBytes}; }
+  PACKATTN_DEVICE TmaTile next(int count = 1) const { return {base + count * kBytes}; }
 
-  // A view of the last `pieces` row pieces.
-  PACKATTN_DEVICE Tile bottom(int pieces) const {
-    return {base + (kTilePieces - pieces) * kPiece * kPanelRowBytes};
+  // A view of the last `frags` row fragments.
+  PACKATTN_DEVICE TmaTile bottom(int frags) const {
+    return {base + (kTileFrags - frags) * kFragSize * kPanelRowBytes};
   }
 
   PACKATTN_DEVICE uint32_t chunk(uint32_t row, uint32_t chunk) const {
     return base + row * kPanelRowBytes + (chunk % 8 ^ row % 8) * 16 + chunk / 8 * kPanelBytes;
   }
 
-  // This lane's address for an ldmatrix or stmatrix of a piece in its warp's rows.
-  PACKATTN_DEVICE uint32_t own_piece(int column) const {
+  // This lane's address for an ldmatrix or stmatrix of column fragment `column` in its warp's rows.
+  PACKATTN_DEVICE uint32_t own_frag(int column) const {
     const uint32_t lane = ptx::lane();
     return (chunk(warp_row() + lane % 16, lane / 16) ^ column % 4 * 32) + column / 4 * kPanelBytes;
   }
 
-  // An operand of wgmma: 16 columns of every row, or 16 rows of every column.
-  PACKATTN_DEVICE ptx::Descriptor<false> columns(int piece) const {
-    return describe<false>(piece / 4 * kPanelBytes + piece % 4 * kPiece * kElementBytes);
+  // The wgmma operand for one K step: 16 columns of every row, or 16 rows of every column.
+  PACKATTN_DEVICE ptx::SmemDescriptor<false> columns(int frag) const {
+    return describe<false>(frag / 4 * kPanelBytes + frag % 4 * kFragSize * kElementBytes);
   }
 
-  PACKATTN_DEVICE ptx::Descriptor<true> rows(int piece) const {
-    return describe<true>(piece * kPiece * kPanelRowBytes);
+  PACKATTN_DEVICE ptx::SmemDescriptor<true> rows(int frag) const {
+    return describe<true>(frag * kFragSize * kPanelRowBytes);
   }
 
  private:
   // In units of 16 bytes: the start, the leading offset (to the next panel, which only a transposed
   // operand reaches), and the stride offset (to the next eight rows).
   template <bool kTransposed>
-  PACKATTN_DEVICE ptx::Descriptor<kTransposed> describe(uint32_t offset) const {
+  PACKATTN_DEVICE ptx::SmemDescriptor<kTransposed> describe(uint32_t offset) const {
     constexpr uint32_t kLeading = kPanelBytes / 16, kStride = 8 * kPanelRowBytes / 16;
     constexpr uint32_t kSwizzle128 = 1;
     return {base / 16 + (offset / 16 | kLeading << 16), kStride | kSwizzle128 << 30};
   }
 };
 
-// This warp's 16 rows of a tile, as the left operand of a product.
+// Loads this warp's 16 rows of a tile into registers, as the A operand of a GEMM.
 template <int kColumns>
-PACKATTN_DEVICE void load_own_rows(ptx::Fragment (&rows)[kColumns / kPiece], Tile<kColumns> tile) {
+PACKATTN_DEVICE void load_own_rows(ptx::Fragment (&rows)[kColumns / kFragSize],
+                                   TmaTile<kColumns> tile) {
 #pragma unroll
-  for (int i = 0; i < kColumns / kPiece; ++i) rows[i] = ptx::load_matrices(tile.own_piece(i));
+  for (int i = 0; i < kColumns / kFragSize; ++i) rows[i] = ptx::ldmatrix(tile.own_frag(i));
 }
 
 }  // namespace packattn::sm90

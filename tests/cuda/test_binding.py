@@ -1,8 +1,10 @@
-"""The module that ships: it loads anywhere, and refuses what would fault."""
+"""The module that ships: it loads anywhere, takes options by name, and refuses bad arguments."""
 
 import os
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,25 +12,29 @@ import torch
 import emulator
 import packattn
 from emulator import build, extension
-from packattn.backends import gpu
+from packattn.backends import cuda, gpu
+from packattn.backends.call import OPTIONS, Call
 from packattn.backends.cuda import compiler
 
 ALIGNED = (4096, 0, 128, 128)
-ARGUMENTS = {
-    "device": (-1, 80, 108, 166912, 0),
+SETUP = {
+    "device_index": -1,
+    "capability": 80,
+    "multiprocessors": 108,
+    "shared_memory": 166912,
     "is_bf16": True,
     "tokens": 8,
     "row_length": 8,
     "heads": 1,
     "kv_heads": 1,
-    "dim": 64,
-    **dict.fromkeys("qkv", ALIGNED),
-    "offsets": 4096,
-    "used": 0,
-    "slots": 1,
+    "head_dim": 64,
+}
+INPUTS = {"stream": 0, **dict.fromkeys("qkv", ALIGNED), "num_segments": 1, "cu_seqlens_q": 4096}
+BIND = INPUTS | {
+    "seqused_q": 0,
+    "scale": 1.0,
     "window_left": -1,
     "window_right": 0,
-    "scale": 1.0,
     "deterministic": True,
 }
 
@@ -55,7 +61,7 @@ def test_it_imports_with_no_gpu_and_no_torch_and_reports_cudas_error(shipped):
     program = (
         "import sys, _C\n"
         "assert 'torch' not in sys.modules\n"
-        f"_C.Call(*{tuple(ARGUMENTS.values())}).forward(4096, 4096)"
+        f"_C.CudaSetup(**{SETUP}).bind(**{BIND}).forward(out=4096, lse=4096, workspace=0)"
     )
     done = subprocess.run(
         [sys.executable, "-c", program],
@@ -70,23 +76,56 @@ def test_it_imports_with_no_gpu_and_no_torch_and_reports_cudas_error(shipped):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dim": 96}, "dim must be 64 or 128"),
+        ({"head_dim": 96}, "head_dim must be 64 or 128"),
         ({"heads": 3, "kv_heads": 2}, "heads must be a positive multiple of kv_heads"),
         ({"row_length": 3}, "tokens must be a positive multiple of row_length"),
         ({"heads": 2**28}, "must be below INDEX_LIMIT"),
         ({"scale": float("nan")}, "scale must be finite"),
         ({"k": (4098, 0, 128, 128)}, "k must be aligned"),
         ({"v": (4096, 0, 136, 128)}, "v must have strides that are multiples of 16"),
-        ({"offsets": 0}, "offsets must not be null"),
+        ({"cu_seqlens_q": 0}, "cu_seqlens_q must not be null"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
+    setup, bind = ({name: change.get(name, x) for name, x in d.items()} for d in (SETUP, BIND))
     with extension.installed() as module, pytest.raises(ValueError, match=message):
-        module.Call(*(ARGUMENTS | change).values())
+        module.CudaSetup(**setup).bind(**bind)
+
+
+def test_the_binding_takes_exactly_the_options_that_the_backend_declares():
+    with extension.installed() as module:
+        signature = module.CudaSetup.bind.__doc__
+    _, _, keyword_only = signature.partition(", *, ")
+    assert set(re.findall(r"(\w+): ", keyword_only)) == INPUTS.keys() | set(cuda.SUPPORTS)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_every_supported_option_reaches_the_binding_under_its_name(monkeypatch, direction):
+    seqused = torch.tensor([7], dtype=torch.int32)
+    options = {
+        "seqused_q": seqused,
+        "scale": 0.25,
+        "window_left": 3,
+        "window_right": 5,
+        "deterministic": False,
+    }
+    assert options.keys() == set(cuda.SUPPORTS), "give each option a value here"
+    assert all(value != OPTIONS[name] for name, value in options.items())
+    x = torch.zeros(8, 1, 64, dtype=torch.bfloat16)
+    call = Call(q=x, k=x, v=x, cu_seqlens_q=torch.tensor([0, 8], dtype=torch.int32), **options)
+    saved = {"out": x, "lse": torch.zeros(1, 8), "d_out": x, "d_lse": None}
+
+    with emulator.gpu("sm_80"), extension.installed() as module:
+        bind = mock.Mock(wraps=module.CudaSetup.bind)
+        monkeypatch.setattr(module.CudaSetup, "bind", lambda self, **named: bind(self, **named))
+        cuda.forward(call) if direction == "forward" else cuda.backward(call, **saved)
+
+    received = {name: value for name, value in bind.call_args.kwargs.items() if name not in INPUTS}
+    assert received == options | {"seqused_q": seqused.data_ptr()}
 
 
 def test_a_failed_call_to_the_runtime_is_raised(monkeypatch):
-    """The GPU is said to have an A100's shared memory, and has an L4's."""
+    """The driver reports an A100's shared memory, but the emulated GPU has only an L4's."""
     x = torch.zeros(800, 1, 128, dtype=torch.bfloat16, requires_grad=True)
     a100 = gpu.Gpu("A100", "sm_80", 108, 166912)
 

@@ -8,10 +8,10 @@ from packattn.bench.case import Case
 from packattn.bench.workloads import draw
 from tests.targets import Target
 
-DIM = 128
+HEAD_DIM = 128
 
 
-def launches(lengths, group=1, dim=DIM, arch="sm_80", **options):
+def launches(lengths, group=1, dim=HEAD_DIM, arch="sm_80", **options):
     target = Target("cuda", "emulated", arch)
     config = target.config(dim=dim, heads=group)
     with target.running() as gpu:
@@ -25,7 +25,7 @@ def counted(lengths, **options):
 
 def floor(lengths, group=1):
     config = Target("cuda", "emulated").config()
-    return counts.floor(Case("", lengths, group, 1, DIM, config.dtype, config.device))
+    return counts.floor(Case("", lengths, group, 1, HEAD_DIM, config.dtype, config.device))
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
@@ -35,48 +35,48 @@ def test_short_documents_stay_near_the_floor(workload, most_flops, group, determ
     lengths = draw(workload, 4096)
     found = counted(lengths, group=group, deterministic=deterministic)
     least_bytes, useful = floor(lengths, group)
-    # The floor has the backward read the output, which the kernels often have no need to.
+    # The floor counts a read of the output in the backward, which local rows do without.
     assert 0.85 * least_bytes <= found.bytes_touched <= 1.1 * least_bytes
     assert useful <= found.tensor_flops <= most_flops * useful
     assert found.launches <= 4
 
 
-@pytest.mark.parametrize(("causal", "pieces"), [(True, 10), (False, 16)])
+@pytest.mark.parametrize(("causal", "fragments"), [(True, 10), (False, 16)])
 @pytest.mark.parametrize("group", [1, 4])
-def test_a_document_that_fits_the_keys_takes_five_matmuls(group, causal, pieces):
-    """Of its sixteen pieces, a causal mask leaves ten."""
+def test_a_document_of_one_kv_tile_takes_five_gemms(group, causal, fragments):
+    """Of its sixteen 16 x 16 fragments of scores, a causal mask leaves ten."""
     forward, backward = launches([64] * 8, group, causal=causal)
-    one_matmul = 8 * group * pieces * 2 * 16 * 16 * DIM
-    assert (forward.tensor_flops, backward.tensor_flops) == (2 * one_matmul, 5 * one_matmul)
+    one_gemm = 8 * group * fragments * 2 * 16 * 16 * HEAD_DIM
+    assert (forward.tensor_flops, backward.tensor_flops) == (2 * one_gemm, 5 * one_gemm)
 
 
-def test_the_backward_of_such_a_document_never_reads_the_output():
+def test_the_backward_of_a_document_of_one_kv_tile_never_reads_the_output():
     forward, backward = launches([64] * 8)
-    tensor, lse, offsets = 8 * 64 * DIM * 2, 8 * 64 * 4, 2 * 32
+    tensor, lse, offsets = 8 * 64 * HEAD_DIM * 2, 8 * 64 * 4, 2 * 32
     assert forward.bytes_touched == 4 * tensor + lse + offsets
     assert backward.bytes_touched == 7 * tensor + lse + offsets
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
-def test_a_long_document_takes_five_matmuls_if_the_order_of_sums_is_free(arch):
+def test_a_long_document_takes_five_gemms_if_it_need_not_be_deterministic(arch):
     _, useful = floor([2048])
     assert useful <= counted([2048], arch=arch, deterministic=False).tensor_flops <= 1.15 * useful
 
 
 @pytest.mark.parametrize("group", [1, 4])
-def test_a_long_document_spends_few_instructions_beside_its_matmuls(group):
+def test_a_long_document_spends_few_instructions_beside_its_gemms(group):
     forward, _, backward, _ = launches([2048], group, deterministic=False)
     mma = 2 * 16 * 8 * 16
     assert forward.instructions <= 4.0 * forward.tensor_flops / mma
     assert backward.instructions <= 3.6 * backward.tensor_flops / mma
 
 
-def test_a_window_skips_the_pieces_outside_it():
+def test_a_window_skips_the_fragments_outside_it():
     assert counted([2048], window=(64, 0)).tensor_flops <= counted([2048]).tensor_flops / 10
 
 
 def test_work_follows_the_real_tiles():
-    """One long document does not make short ones cost more, as a grid of the longest would."""
+    """One long document does not make short ones cost more, as a grid sized by max_seqlen would."""
     long, short, both = counted([1024]), counted([4] * 250), counted([4] * 250 + [1024])
     assert both.tensor_flops == long.tensor_flops + short.tensor_flops
     assert both.instructions <= 1.1 * (long.instructions + short.instructions)

@@ -8,7 +8,8 @@ import triton
 
 from emulator import binaries, build, extension
 
-# Two element types at two head dims. The long backward has a second, smaller form at 128.
+# Two dtypes at two head dims. backward_long.cu has two kernels, and at head dim 128 also
+# a variant with one warpgroup.
 KERNELS = {"forward": 4, "backward": 4, "backward_long": 10}
 sources = pytest.mark.parametrize("source", KERNELS)
 
@@ -39,13 +40,15 @@ def test_no_spills_and_no_local_memory(source):
 
 @pytest.mark.parametrize("source", ["forward", "backward"])
 def test_registers_leave_room_for_two_blocks_or_three(source):
-    for (name, _), registers in binaries.register_counts(object_file(source)).items():
+    counts = binaries.register_counts(object_file(source))
+    assert {"Li64E" in name for name, _ in counts} == {True, False}, "both head dims"
+    for (name, _), registers in counts.items():
         assert registers * 128 * (3 if "Li64E" in name else 2) <= 65536, name
 
 
 @sources
 def test_vectors_move_16_bytes_at_a_time(source):
-    """All else is one word: offsets, which are integers, and float32 statistics and sums."""
+    """The other accesses are one word: cu_seqlens, seqused, the LSE, delta and dq_accum."""
     (ptx,) = binaries.embedded_ptx(object_file(source))
     assert set(re.findall(r"cp\.async\.c\w\S* \[.*?\], \[.*?\], (\d+)", ptx)) == {"16"}
     assert not re.search(r"\b(ld|st)\.(?!global|shared|param)", ptx), "an access with no space"
@@ -59,7 +62,7 @@ def test_vectors_move_16_bytes_at_a_time(source):
 
 
 @sources
-def test_ptxas_knows_that_warps_stay_whole(source):
-    """Once it doubts that, it gives up its uniform registers and guards every shuffle."""
+def test_ptxas_knows_that_warps_stay_converged(source):
+    """If it cannot prove that, it stops using uniform registers and guards every shuffle."""
     for name, code in machine_code(source).items():
         assert not re.search(r"BRA\.DIV|WARPSYNC", code), name

@@ -1,4 +1,4 @@
-"""What the contract suite cannot know about the Hopper kernels: their boxes, rings and schedule."""
+"""Edge cases of the Hopper kernels: partial tiles, pack GQA, pipelines and the tile scheduler."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from packattn.arguments import build_call
 from packattn.backend_checks import accuracy, counting, isolation
 from packattn.backend_checks.config import Inputs
 from packattn.backends import gpu as devices
-from tests.contract.helpers import matches_reference
+from tests.contract.helpers import cut, matches_reference
 from tests.targets import Target
 
 HOPPER = Target("cuda", "emulated", "sm_90")
@@ -36,7 +36,7 @@ def set_multiprocessors(monkeypatch, count):
     monkeypatch.setattr(devices.driver, "describe", lambda _: smaller)
 
 
-def offsets_of(lengths):
+def cumulative(lengths):
     return [0, *accumulate(lengths)]
 
 
@@ -50,44 +50,44 @@ def test_sm_90_runs_the_wgmma_kernels(hopper):
     assert kernels(hopper) == ["forward", "backward"]
     hopper.launches.clear()
     config.run(config.inputs(800), [0, 800], deterministic=False)
-    assert kernels(hopper) == ["forward", "start_sums", "backward", "finish_sums"]
+    assert kernels(hopper) == ["forward", "preprocess", "backward", "postprocess"]
 
 
 @pytest.mark.parametrize("options", MASKS, ids=str)
 @pytest.mark.parametrize("group", [1, 4])
-def test_every_pair_at_the_edges_of_narrow_steps_tiles_and_spans(hopper, group, options):
+def test_every_pair_at_the_edges_of_narrow_steps_tiles_and_work_tiles(hopper, group, options):
     lengths = [8, 9, 32, 33, 64, 65, 96, 97, 128, 129, 193, 257]
-    counting.check(HOPPER.config(heads=group), offsets_of(lengths), sum(lengths), **options)
+    counting.check(HOPPER.config(heads=group), cumulative(lengths), sum(lengths), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": (9, 40), "causal": False}], ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (12, 2), (7, 1), (8, 4), (16, 1)])
-def test_groups_fold_into_bundles(hopper, heads, kv_heads, options):
+def test_gqa_groups_pack_into_head_sets(hopper, heads, kv_heads, options):
     config = HOPPER.config(heads=heads, kv_heads=kv_heads)
-    accuracy.check(config, offsets_of([1, 0, 21, 150]), 180, **options)
+    accuracy.check(config, cumulative([1, 0, 21, 150]), 180, **options)
 
 
 def test_a_group_with_more_heads_than_a_tile_has_rows(hopper):
-    accuracy.check(HOPPER.config(heads=128), offsets_of([1, 6]), 9)
+    accuracy.check(HOPPER.config(heads=128), cumulative([1, 6]), 9)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, dim):
-    """One block goes round every ring many times, and 132 have at most one job each."""
+    """One block reuses every pipeline stage many times, and 132 have at most one work tile each."""
     config = HOPPER.config(dim=dim)
-    offsets = offsets_of([5, 0, 0, 70, 20, 20, 300, 0, 1, 40, 130, 64, 3])
-    inputs = config.inputs(offsets[-1] + 140)
+    cu_seqlens = cumulative([5, 0, 0, 70, 20, 20, 300, 0, 1, 40, 130, 64, 3])
+    inputs = config.inputs(cu_seqlens[-1] + 140)
     with HOPPER.running() as gpu:
-        expected = matches_reference(config, inputs, offsets)
+        expected = matches_reference(config, inputs, cu_seqlens)
         assert all(7 < launch.grid[0] < 132 for launch in gpu.launches)
     for seed, blocks in enumerate([1, 1, 1, 2, 7]):
         with HOPPER.running(seed) as gpu:
             set_multiprocessors(monkeypatch, blocks)
-            isolation.require_same_bits(config.run(inputs, offsets), expected, f"on {blocks}")
+            isolation.require_same_bits(config.run(inputs, cu_seqlens), expected, f"on {blocks}")
             assert {launch.grid[0] for launch in gpu.launches} == {blocks}
 
 
-def test_a_buffer_keeps_nothing_of_the_document_before(hopper, monkeypatch):
+def test_a_pipeline_stage_keeps_nothing_of_the_document_before(hopper, monkeypatch):
     set_multiprocessors(monkeypatch, 1)
     layout = Layout.from_lengths([128, 1, 200, 30, 64, 33, 129, 5, 140, 17])
     for dim in 64, 128:
@@ -95,8 +95,8 @@ def test_a_buffer_keeps_nothing_of_the_document_before(hopper, monkeypatch):
 
 
 @pytest.mark.parametrize("group", [1, 6])
-def test_a_short_box_reads_nothing_outside_its_document(hopper, group):
-    """Over a pack of padding, the bytes touched grow by the document's inputs and no row more."""
+def test_a_partial_tile_reads_nothing_outside_its_document(hopper, group):
+    """Against a pack of padding alone, the bytes touched grow only by the document's inputs."""
     config, length = HOPPER.config(dim=128, heads=group), 5
     inputs = config.inputs(200)
     config.run(inputs, Layout.from_segment_ids([0] * 200))
@@ -111,7 +111,7 @@ def test_a_short_box_reads_nothing_outside_its_document(hopper, group):
 
 
 @pytest.mark.parametrize(
-    ("form", "options"),
+    ("shape", "options"),
     [
         ({"heads": 1, "dim": 128}, {}),
         ({"heads": 3}, {"window": (770, 0)}),
@@ -119,41 +119,40 @@ def test_a_short_box_reads_nothing_outside_its_document(hopper, group):
     ],
     ids=str,
 )
-def test_long_documents_add_up_their_dq(hopper, monkeypatch, form, options):
-    """They end in a narrow step of a lone seat and in a short second seat, among short ones."""
+def test_long_documents_accumulate_dq(hopper, monkeypatch, shape, options):
+    """One ends with a single key for one consumer, and one with a partial tile for the second."""
     set_multiprocessors(monkeypatch, 3)
-    config, offsets = HOPPER.config(**form), offsets_of([3, 769, 0, 150, 870])
-    inputs = config.inputs(offsets[-1] + 9)
+    config, cu_seqlens = HOPPER.config(**shape), cumulative([3, 769, 0, 150, 870])
+    inputs = config.inputs(cu_seqlens[-1] + 9)
     d_lse = torch.randn(config.heads, len(inputs.q), generator=torch.Generator().manual_seed(0))
     inputs = inputs._replace(d_lse=d_lse)
-    results = config.run(inputs, offsets, deterministic=False, **options)
-    assert "finish_sums" in kernels(hopper)
-    accuracy.compare(results, inputs, offsets, **options)
+    results = config.run(inputs, cu_seqlens, deterministic=False, **options)
+    assert "postprocess" in kernels(hopper)
+    accuracy.compare(results, inputs, cu_seqlens, **options)
 
 
-def test_nan_stays_out_of_the_sums_of_a_long_document(hopper, monkeypatch):
+def test_nan_stays_out_of_the_dq_accum_of_a_long_document(hopper, monkeypatch):
     set_multiprocessors(monkeypatch, 1)
-    config, offsets = HOPPER.config(), offsets_of([770, 775, 780])
-    inputs, kept = config.inputs(offsets[-1]), slice(770, 1545)
-    poisoned = Inputs(*(torch.full_like(x, torch.nan) for x in inputs[:4]))
-    for x, clean in zip(poisoned[:4], inputs, strict=False):
-        x[kept] = clean[kept]
-    found = isolation.rows(config.run(poisoned, offsets, deterministic=False), kept)
-    accuracy.compare(found, Inputs(*(x[kept] for x in inputs[:4])), [0, 775])
+    config, cu_seqlens = HOPPER.config(), cumulative([770, 775, 780])
+    inputs, kept = config.inputs(cu_seqlens[-1]), slice(770, 1545)
+    for x in inputs.q, inputs.k, inputs.v, inputs.d_out:
+        x[: kept.start] = x[kept.stop :] = torch.nan
+    found = isolation.rows(config.run(inputs, cu_seqlens, deterministic=False), kept)
+    accuracy.compare(found, cut(inputs, kept.start, kept.stop), [0, 775])
 
 
-@pytest.mark.parametrize("offsets", [[0, 900, 5000], [-7, 300, 810], [40, 850, 850]], ids=str)
-def test_offsets_out_of_range_stay_inside_every_buffer(hopper, offsets):
-    """Their check may still be in flight. The emulator refuses any access outside a tensor."""
+@pytest.mark.parametrize("cu_seqlens", [[0, 900, 5000], [-7, 300, 810], [40, 850, 850]], ids=str)
+def test_cu_seqlens_out_of_range_stay_inside_every_buffer(hopper, cu_seqlens):
+    """Their validation may still be in flight. The emulator refuses any access outside a tensor."""
     config = HOPPER.config(heads=1)
     inputs = config.inputs(900)
-    call = build_call(*inputs[:3], [0, 1, 900])._replace(
-        cu_seqlens_q=torch.tensor(offsets, dtype=torch.int32), deterministic=False
+    call = build_call(inputs.q, inputs.k, inputs.v, [0, 1, 900])._replace(
+        cu_seqlens_q=torch.tensor(cu_seqlens, dtype=torch.int32), deterministic=False
     )
     cuda = backends.BACKENDS["cuda"]
     out, lse = cuda.forward(call)
     d_q = cuda.backward(call, out, lse, inputs.d_out, None).q
-    documents = slice(max(offsets[0], 0), None)
+    documents = slice(max(cu_seqlens[0], 0), None)
     assert out[documents].isfinite().all()
     assert d_q[documents].isfinite().all()
 
@@ -167,7 +166,7 @@ def test_no_tensor_map_has_a_stride_of_zero(hopper, monkeypatch):
 
     monkeypatch.setattr(tensor_map, "encode", recording)
     config = HOPPER.config()
-    q, k, v, d_out = config.inputs(9)[:4]
+    q, k, v, d_out, _ = config.inputs(9)
     matches_reference(config, Inputs(q[:, :1].expand_as(q), k, v[:1].expand_as(v), d_out), [0, 9])
     accuracy.check(config, [0, 1], 1)
     assert min(strides) > 0

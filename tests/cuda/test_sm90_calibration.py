@@ -1,4 +1,4 @@
-"""Every wgmma product and TMA copy that we ship is one that Triton's compiler emits too.
+"""Every wgmma and TMA copy that we ship is one that Triton's compiler emits too.
 
 tests/emulator/test_calibration.py holds all opcodes to such a rule. Here the match is exact: the
 width, where A comes from, and which operands are transposed.
@@ -15,7 +15,7 @@ from tests.targets import Target
 
 HOPPER = Target("cuda", "emulated", "sm_90")
 
-# A depth of 64 gives the 128-byte swizzle. Triton's "B" lies with its depth along the rows.
+# A K of 64 gives the 128-byte swizzle. With "B", operand B is K-major.
 PRODUCTS = [
     *(Product("sm_90", "registers", BF16, (64, n, 64), "B") for n in (32, 64)),  # Q K^T
     *(Product("sm_90", "registers", BF16, (64, n, 64)) for n in (64, 128)),  # P V
@@ -24,7 +24,7 @@ PRODUCTS = [
 ]
 
 
-def forms(statements):
+def variants(statements):
     found = set()
     for statement in statements:
         opcode = re.sub(r"::(cta|cluster)|\.tile", "", statement.opcode)
@@ -42,14 +42,14 @@ def calibrated():
     for result, expected, launch in [*(p.run() for p in PRODUCTS), triton_boxes.run("above")]:
         assert torch.equal(result, expected)
         launches.append(launch)
-    return forms(statement for launch in launches for statement in launch.executed)
+    return variants(statement for launch in launches for statement in launch.executed)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_our_forms_are_tritons(calibrated, dim):
+def test_triton_emits_every_variant_that_we_ship(calibrated, dim):
     config = HOPPER.config(dim=dim, heads=1)
     with HOPPER.running() as gpu:
         config.run(config.inputs(9), [0, 9])
-    shipped = forms(s for launch in gpu.launches for s in launch.program.entry.body.statements)
-    assert len(shipped) == 6 + 2  # products and copies
+    shipped = variants(s for launch in gpu.launches for s in launch.program.entry.body.statements)
+    assert len(shipped) == 6 + 2  # of wgmma, and of TMA copies
     assert shipped - calibrated == set()

@@ -21,13 +21,13 @@ def test_short_documents_stay_near_the_floor(workload, most_flops, group):
     assert launches == 2
 
 
-def test_a_free_order_of_sums_costs_short_documents_no_work():
+def test_a_non_deterministic_call_costs_short_documents_no_work():
     fixed, free = (over_the_floor(name, "gsm8k", 2048, 1) for name in ("cuda", "cuda-nondet"))
     assert free[0] <= 1.001 * fixed[0]
     assert free[1:] == (fixed[1], 4)
 
 
-def test_a_document_of_one_span_takes_five_matmuls_in_the_backward():
+def test_a_document_of_one_work_tile_takes_five_gemms_in_the_backward():
     found = counts.count("cuda", counts.make_case("fixed-128", 512, 1), "sm_90")
     tiles = 4 * 3  # documents, and the tiles of each under the diagonal
     assert found.tensor_flops == tiles * (2 + 5) * 2 * 64 * 64 * 128

@@ -33,11 +33,11 @@ def compiled(source):
         log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         listing = build.run([triton.knobs.nvidia.nvdisasm.path, "-c", str(cubin)])
     kernels = re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]
-    assert len(kernels) >= 4, "two element types at two head dims"
+    assert len(kernels) >= 4, "two dtypes at two head dims"
     return Compiled(log, kernels)
 
 
-@pytest.mark.parametrize("source", [*PERSISTENT, "workspace"])
+@pytest.mark.parametrize("source", [*PERSISTENT, "dq_accum"])
 def test_no_spill_and_no_local_memory(source):
     log, kernels = compiled(source)
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
@@ -49,15 +49,15 @@ def test_wgmma_is_not_serialised(source):
     log, kernels = compiled(source)
     assert not re.search(r"Performance Loss|serialized|injected|\(C75\d\d\)", log), log
     for code in kernels:
-        # Serialised code waits for everything after each one.
+        # Serialised code waits for everything after each wgmma.
         assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.DEPBAR") > 0
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
         assert not re.search(r"\bHMMA", code)
 
 
 @pytest.mark.parametrize("source", PERSISTENT)
-def test_registers_move_to_the_workers(source):
-    """With fewer than 168 at the launch, a worker would wait for its registers for ever."""
+def test_registers_move_to_the_consumers(source):
+    """With fewer than 168 at the launch, a consumer would wait for its registers for ever."""
     log, kernels = compiled(source)
     assert "setmaxnreg" not in log
     assert re.findall(r"Used (\d+) registers", log) == ["168"] * len(kernels)
@@ -75,12 +75,12 @@ def test_tiles_move_by_tma(source):
 
 
 @pytest.mark.parametrize("source", PERSISTENT)
-def test_ptxas_knows_that_warps_stay_whole(source):
-    """Once it doubts that, it gives up its uniform registers and guards every shuffle."""
+def test_ptxas_knows_that_warps_stay_converged(source):
+    """If it cannot prove that, it stops using uniform registers and guards every shuffle."""
     assert not any("BRA.DIV" in code for code in compiled(source).kernels)
 
 
-def test_the_softmax_runs_under_the_product_before_it():
+def test_the_softmax_overlaps_the_previous_pv_gemm():
     for code in compiled("forward").kernels:
         (overlapped,) = re.findall(r"gsb0, 0x1(.*?)gsb0, 0x0", code, flags=re.DOTALL)
         assert overlapped.count("MUFU.EX2") >= 64  # a thread's share of 64 x 128 scores

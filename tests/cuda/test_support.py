@@ -12,7 +12,7 @@ from emulator import EmulatedGpu, tensor_map
 from packattn import backends
 from packattn.arguments import build_call
 from packattn.backends import cuda, tuning
-from packattn.backends.cuda import compiler, extension, probe, support
+from packattn.backends.cuda import compiler, extension, launch, support
 from tests.contract.helpers import matches_reference
 from tests.targets import Target
 
@@ -21,13 +21,13 @@ HOPPER = Target("cuda", "emulated", "sm_90")
 
 
 @pytest.fixture(autouse=True)
-def _ask_anew():
-    answers = support.kernel_capability, support.why_unsupported
-    for answer in answers:
-        answer.cache_clear()
+def _clear_caches():
+    cached = support.kernel_capability, support.why_unsupported, launch._setup
+    for function in cached:
+        function.cache_clear()
     yield
-    for answer in answers:
-        answer.cache_clear()
+    for function in cached:
+        function.cache_clear()
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_an_old_nvccs_module_warns_and_runs_the_sm_80_kernels(hopper, monkeypatc
     with pytest.warns(RuntimeWarning, match=r"nvcc 12\.8 or later.*built with 12\.4") as caught:
         matches_reference(config, config.inputs(90), [0, 5, 90])
     assert len(caught) == 1
-    assert {"sm80" in launch.name for launch in hopper.launches} == {True}
+    assert {"sm80" in kernel.name for kernel in hopper.launches} == {True}
 
 
 FORCED = """
@@ -151,7 +151,7 @@ def test_the_tma_probe_names_a_negative_coordinate_that_fills_wrongly(hopper, mo
 
 
 def test_the_tma_probe_does_not_blame_it_for_another_fault(hopper, monkeypatch):
-    forward = probe.launch.forward
-    monkeypatch.setattr(probe.launch, "forward", lambda call: forward(call._replace(v=call.k)))
+    forward = launch.forward
+    monkeypatch.setattr(launch, "forward", lambda call: forward(call._replace(v=call.k)))
     with pytest.raises(RuntimeError, match=r"fails on whole tiles.*off by"):
         cuda.probe_tma(CPU)

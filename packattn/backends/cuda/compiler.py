@@ -50,7 +50,7 @@ class BuildError(RuntimeError):
 class Nvcc(NamedTuple):
     path: Path
     version: str  # "13.0.88"
-    archs: list[int]  # those that it knows, from 80 up
+    archs: list[int]  # those that it can compile for, from 80 up
 
     @property
     def builds_hopper(self) -> bool:
@@ -89,7 +89,7 @@ def require_nvcc() -> Nvcc:
 
 
 def named_archs() -> set[int]:
-    """Those in PACKATTN_CUDA_ARCHS."""
+    """The archs in PACKATTN_CUDA_ARCHS."""
     names = os.environ.get("PACKATTN_CUDA_ARCHS", "").replace(",", " ").split()
     for name in names:
         if not name.isdecimal():
@@ -115,7 +115,7 @@ def choose_archs(nvcc: Nvcc, needed: Collection[int] | None = None) -> set[int]:
 
 
 def sources_digest() -> str:
-    """A hash of the sources and their flags. No path, arch or tool enters it, and none is run."""
+    """A hash of the sources and their flags. It depends on no path, arch or installed tool."""
     return _digest(
         part
         for path in _files(".cu", ".cuh", ".cpp", ".h")
@@ -129,9 +129,9 @@ def kernels_digest(nvcc: Nvcc) -> str:
 
 
 def compile_objects(nvcc: Nvcc, archs: Collection[int], root: Path | None = None) -> list[Path]:
-    """Bring the object files under `root` up to date, and list them. Processes take turns.
+    """Bring the object files under `root` up to date, under a lock, and list them.
 
-    The default is the checkout's `build/`, which the extension and the emulator share.
+    The default root is the checkout's `build/`, which the extension and the emulator share.
     """
     host = os.environ.get("CXX") or "g++"
     if not (shutil.which(host) or Path(host).is_dir()):
@@ -144,16 +144,17 @@ def compile_objects(nvcc: Nvcc, archs: Collection[int], root: Path | None = None
         f'-DPACKATTN_ARCHS="{" ".join(map(str, archs))}"',
     ]
     own_flags = {"bindings.cpp": headers, "digest.cpp": identity}
-    objects, plan = [], _RULES
+    objects, ninja_file = [], _RULES
     for source in _files(".cu", ".cpp"):
         name = "_".join(source.relative_to(SOURCES).with_suffix(".o").parts)
         flags = [f"-I{SOURCES}", *_flags(source, archs), *own_flags.get(source.name, ())]
         escaped = re.sub("([$ :])", r"$\1", str(source))
-        plan += f"build {name}: compile {escaped}\n"
-        plan += f"  compiler = {shlex.join([*nvcc.command, *flags]).replace('$', '$$')}\n"
+        ninja_file += f"build {name}: compile {escaped}\n"
+        command = shlex.join([*nvcc.command, *flags]).replace("$", "$$")
+        ninja_file += f"  compiler = {command}\n"
         objects.append(directory / name)
     with locked(directory):
-        (directory / "build.ninja").write_text(plan)
+        (directory / "build.ninja").write_text(ninja_file)
         log = _run([*ninja, "-C", str(directory)])
     sys.stderr.write(re.sub(r"(?m)^(ninja: |\[\d+/\d+\] ).*\n", "", log))  # what compilers said
     return objects
@@ -212,7 +213,7 @@ def _headers() -> list[str]:
 
 
 def _ninja() -> list[str]:
-    """Python's own comes first: a ninja of another version would compile everything again."""
+    """Prefers the ninja of this Python's environment: another version would rebuild everything."""
     ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
     if ninja is None:
         raise BuildError("the CUDA kernels are built with ninja. Install it: pip install ninja")

@@ -1,4 +1,7 @@
-"""Tests the one unusual thing that the Hopper kernels ask of TMA. See csrc/sm90/source.cuh."""
+"""Tests that TMA zero-fills a partial tile as the Hopper kernels need.
+
+See csrc/sm90/tma_load.cuh.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,14 @@ from packattn.backends.call import Call
 from packattn.backends.cuda import extension, launch, support
 
 _START = 128  # tokens before the document. Whole tiles, which need no negative coordinate
-_PATIENCE = 20.0  # seconds
+_TIMEOUT = 20.0  # seconds
 
 
 def probe_tma(device: torch.device) -> None:
     """Raises RuntimeError unless a negative coordinate on a repeated axis gives rows of zeros.
 
-    Two forwards differ only in whether their document fills its tiles. The full one has no negative
-    coordinate, so a fault that it shows has another cause. Where no TMA is used, nothing runs.
+    Two forwards differ only in whether their document fills its tiles. The first has no negative
+    coordinate, so if it fails the cause is another. On a GPU that uses no TMA, nothing runs.
     """
     target = gpu.driver.describe(device)
     if target is None or target.arch != "sm_90":
@@ -38,19 +41,22 @@ def probe_tma(device: torch.device) -> None:
 
 
 def _fault(device: torch.device, length: int) -> str | None:
-    """With all scores 0, the output is the running mean of v. Around the document lies NaN."""
+    """What is wrong with the forward of one document that has NaN on both sides, or None.
+
+    All its scores are 0, so the output must be the running mean of v.
+    """
     rows = slice(_START, _START + length)
     values = torch.arange(length * 64).view(length, 1, 64) % 7 + 1.0
     expected = values.cumsum(0) / torch.arange(1, length + 1).view(-1, 1, 1)
     inputs = torch.full((2, 3 * _START, 1, 64), torch.nan, dtype=torch.bfloat16)
     inputs[0, rows], inputs[1, rows] = 0, values
     zeros, v = inputs.to(device)
-    offsets = torch.tensor([0, rows.start, rows.stop], dtype=torch.int32, device=device)
-    call = Call(zeros, zeros, v, offsets, window_right=0)
+    cu_seqlens = torch.tensor([0, rows.start, rows.stop], dtype=torch.int32, device=device)
+    call = Call(q=zeros, k=zeros, v=v, cu_seqlens_q=cu_seqlens, window_right=0)
     try:
         out, _ = launch.forward(call)
         if not _finishes(device):
-            return f"the kernel hangs for over {_PATIENCE:.0f} s"
+            return f"the kernel hangs for over {_TIMEOUT:.0f} s"
         error = (out.cpu()[rows] - expected).abs().max()
     except RuntimeError as failure:
         return f"the kernel raises {str(failure).splitlines()[0]!r}"
@@ -60,8 +66,8 @@ def _fault(device: torch.device, length: int) -> str | None:
 
 
 def _finishes(device: torch.device) -> bool:
-    """Polls, because a wait for bytes that never land would hang `synchronize` too."""
-    deadline = time.monotonic() + _PATIENCE
+    """Polls, because `synchronize` would hang with a kernel whose TMA load never completes."""
+    deadline = time.monotonic() + _TIMEOUT
     while device.type == "cuda" and not torch.cuda.current_stream(device).query():
         if time.monotonic() > deadline:
             return False

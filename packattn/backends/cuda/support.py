@@ -1,6 +1,6 @@
 """Which of a module's kernels a GPU gets, and whether the driver can run them.
 
-Every call asks, so each answer is worked out once.
+These are on the path of every call, so each is cached.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ def open_module(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    if support.forces_sm80():  # other kernels run, so no tuning verdict may carry over
+    if support.forces_sm80():  # other kernels run, so no tuning result may carry over
         vars(module)["SOURCE_DIGEST"] += "-sm80"
     return module
 
@@ -75,7 +75,7 @@ def build(arch: str | None = None) -> Path:
     """The module with machine code for `arch`, such as "sm_90", or for the default archs.
 
     It compiles only if `load` finds no such module, and processes that ask at once compile once.
-    The archs of the module in use are kept, so that unlike GPUs can share a cache.
+    The archs of the module in use are kept, so that different GPUs can share a cache.
     """
     needed = None if arch is None else _machine_code_for(arch)
     if path := _up_to_date(needed):
@@ -84,7 +84,7 @@ def build(arch: str | None = None) -> Path:
     archs, folder = compiler.choose_archs(nvcc, needed), _folder(compiler.sources_digest())
     try:
         with compiler.locked(folder):
-            if (module := _look_again()) and _was_built_by(nvcc, module):
+            if (module := _reload()) and _was_built_by(nvcc, module):
                 archs |= support.built_archs(module)
             path = folder / "-sm".join([f"nvcc{nvcc.version}", *map(str, sorted(archs))]) / _IN_USE
             with TemporaryDirectory(dir=folder) as scratch:
@@ -94,7 +94,7 @@ def build(arch: str | None = None) -> Path:
                 link.replace(folder / _IN_USE)
     except OSError as error:
         raise BuildError(f"cannot build in {folder}: {error}. XDG_CACHE_HOME moves it") from None
-    if _look_again() is None:
+    if _reload() is None:
         raise BuildError(f"the build ended, but {why_missing()}. CXX chooses the host compiler")
     return path.resolve()
 
@@ -108,8 +108,8 @@ def _machine_code_for(arch: str) -> set[int]:
 
 
 def _up_to_date(needed: set[int] | None) -> Path | None:
-    """The module in use, if it will do. It needs no nvcc, but a cached one follows a new nvcc."""
-    if (module := _look_again()) is None:
+    """The module in use, if it has the archs. A cached one is stale once nvcc has changed."""
+    if (module := _reload()) is None:
         return None
     path = Path(str(module.__file__))
     is_installed = path.name != _IN_USE  # setuptools puts the ABI in its name
@@ -144,7 +144,7 @@ def _opens(path: Path) -> bool:
     return True
 
 
-def _look_again() -> ModuleType | None:
+def _reload() -> ModuleType | None:
     load.cache_clear()
     why_missing.cache_clear()
     return None if why_missing() else load()

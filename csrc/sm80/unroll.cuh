@@ -1,11 +1,11 @@
-// Loops whose index is a type, so that it can become the constant offset of an instruction.
+// Unrolled loops whose index is a type, so that it can become an instruction's immediate offset.
 #pragma once
 
 #include <utility>
 
 #include "ptx/warp.cuh"
 
-namespace packattn {
+namespace packattn::sm80 {
 
 template <int kValue>
 struct Index {
@@ -23,4 +23,4 @@ PACKATTN_DEVICE void unroll(Body body) {
   unroll(body, std::make_integer_sequence<int, kCount>{});
 }
 
-}  // namespace packattn
+}  // namespace packattn::sm80

@@ -1,4 +1,4 @@
-// What the host tells a kernel. Plain C++, so that the binding compiles without nvcc's front end.
+// The kernels' parameters. Plain C++, so that the binding compiles without nvcc's front end.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +13,11 @@ enum class Element { kBf16, kFp16 };
 
 constexpr int kElementBytes = 2;
 
-// Bounds tokens * heads + slots, so that the sum of two indices and a tile's size fits an int.
+// Bounds tokens * heads + num_segments, so that two indices plus a tile size still fit an int.
 constexpr int kIndexLimit = (1 << 30) - 1024;
 
-// A divisor that is known at launch, prepared so that dividing is a multiplication and a shift.
+// A divisor that is known at launch. Dividing by it is a multiplication and a shift (range.cuh), as
+// with CUTLASS's FastDivmod.
 struct Divisor {
   int value = 1;
   uint32_t multiplier = 1u << 31;  // 2^(31 + shift) / value, rounded up
@@ -29,27 +30,27 @@ struct Divisor {
   }
 };
 
-// An input of shape [rows, row_length, heads, dim], dense along dim. The strides count bytes; they
-// and the address are multiples of 16.
-struct Strided {
+// An input of shape [batch, row_length, heads, head_dim], contiguous along head_dim. The strides
+// count bytes; they and the address are multiples of 16.
+struct StridedTensor {
   const char* data;
-  int64_t row_stride;
+  int64_t batch_stride;
   uint32_t token_stride;
   uint32_t head_stride;
 };
 
-struct Problem {
+struct AttentionParams {
   Element element;
-  int dim;
-  Strided q, k, v;
-  const int* offsets;  // [slots + 1], not trusted
-  const int* used;     // [slots], not trusted; null if every slot is full
-  int slots;
-  int tokens;  // rows * row_length
+  int head_dim;
+  StridedTensor q, k, v;
+  const int* cu_seqlens;  // [num_segments + 1]; kernels clamp the values
+  const int* seqused;     // [num_segments], likewise; null if no segment has padding
+  int num_segments;
+  int tokens;  // batch * row_length
   Divisor row_length;
   int heads;
   int kv_heads;
-  Divisor group;     // query heads to a key head
+  Divisor group;     // GQA: query heads per KV head
   int window_left;   // in [0, tokens]
   int window_right;  // likewise
   float scale;
@@ -57,25 +58,25 @@ struct Problem {
   bool deterministic;  // whether the order of every sum must be fixed
 };
 
-struct Forward : Problem {
-  char* out;                  // [tokens, heads, dim]
+struct ForwardParams : AttentionParams {
+  char* out;                  // [tokens, heads, head_dim]
   float* lse;                 // [heads, tokens]
   void* workspace = nullptr;  // null if forward_workspace_bytes() is 0
 };
 
-struct Backward : Problem {
-  Strided d_out;
+struct BackwardParams : AttentionParams {
+  StridedTensor d_out;
   const char* out;
   const float* lse;
   const float* d_lse;  // [heads, tokens], or null
-  char* d_q;           // [tokens, heads, dim]
-  char* d_k;           // [tokens, kv_heads, dim]
+  char* d_q;           // [tokens, heads, head_dim]
+  char* d_k;           // [tokens, kv_heads, head_dim]
   char* d_v;           // likewise
-  float* workspace;    // null if workspace_bytes() is 0
+  float* workspace;    // null if backward_workspace_bytes() is 0
 };
 
-// Where a launch goes.
-struct Device {
+// The GPU and the stream of a launch.
+struct CudaDevice {
   int index;       // negative for the current device
   int capability;  // 80 for sm_80
   int multiprocessors;

@@ -11,14 +11,16 @@ from bench.fa2 import source
 from packattn.bench.case import Answer, Case, Inputs
 
 _POINTERS = (
-    *("q", "k", "v", "out", "lse", "offsets", "d_out", "d_q", "d_k", "d_v"),
-    *("d_k_per_head", "d_v_per_head", "d_q_accumulator", "delta", "rng_state"),
+    *("q", "k", "v", "out", "lse", "cu_seqlens", "d_out", "d_q", "d_k", "d_v"),
+    *("d_k_per_head", "d_v_per_head", "dq_accum", "delta", "rng_state"),
 )
-_COUNTS = "tokens", "documents", "longest", "heads", "kv_heads"
-_SPARE_ROWS = 128  # for each document, in its float32 buffers
+_COUNTS = "tokens", "documents", "max_seqlen", "heads", "kv_heads"
+_SPARE_ROWS = 128  # for each document, in dq_accum and delta
 
 
-class _Call(ctypes.Structure):
+class _Fa2Arguments(ctypes.Structure):
+    """`Fa2Arguments` of bridge.cu, field for field."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
         *((name, ctypes.c_int) for name in _COUNTS),
@@ -31,20 +33,36 @@ def run(case: Case, inputs: Inputs) -> Answer:
         raise ValueError("only FlashAttention's causal bfloat16 kernels are compiled")
     q, k, v, d_out = inputs
     out, d_q, d_k, d_v = map(torch.empty_like, (q, q, k, v))
-    per_head = (torch.empty_like(q), torch.empty_like(q)) if case.grouped else (d_k, d_v)
     rows = case.tokens + _SPARE_ROWS * len(case.lengths)
-    tensors = (
-        *(q, k, v, out, torch.empty(case.heads, case.tokens)),
-        *(torch.tensor(case.offsets, dtype=torch.int32), d_out, d_q, d_k, d_v, *per_head),
-        *(torch.empty(rows, case.heads, case.head_dim), torch.empty(case.heads, rows)),
-        torch.zeros(2, dtype=torch.int64),
+    tensors = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "out": out,
+        "lse": torch.empty(case.heads, case.tokens),
+        "cu_seqlens": torch.tensor(case.offsets, dtype=torch.int32),
+        "d_out": d_out,
+        "d_q": d_q,
+        "d_k": d_k,
+        "d_v": d_v,
+        "d_k_per_head": torch.empty_like(q) if case.grouped else d_k,
+        "d_v_per_head": torch.empty_like(q) if case.grouped else d_v,
+        "dq_accum": torch.empty(rows, case.heads, case.head_dim),
+        "delta": torch.empty(case.heads, rows),
+        "rng_state": torch.zeros(2, dtype=torch.int64),
+    }
+    arguments = _Fa2Arguments(
+        **{name: tensors[name].data_ptr() for name in _POINTERS},
+        tokens=case.tokens,
+        documents=len(case.lengths),
+        max_seqlen=max(case.lengths),
+        heads=case.heads,
+        kv_heads=case.kv_heads,
     )
-    counts = case.tokens, len(case.lengths), max(case.lengths), case.heads, case.kv_heads
-    call = _Call(*(x.data_ptr() for x in tensors), *counts)
     library = _load(case.head_dim)
     for function in library.fa2_forward, library.fa2_backward:
         function.restype = ctypes.c_char_p
-        if error := function(ctypes.byref(call)):
+        if error := function(ctypes.byref(arguments)):
             raise RuntimeError(f"FlashAttention 2 failed: {error.decode()}")
     return Answer(out, d_q, d_k, d_v)
 

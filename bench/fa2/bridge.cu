@@ -1,7 +1,7 @@
-// A C interface to FlashAttention 2's causal bf16 kernels, for contiguous packs, at -DHEAD_SIZE.
+// A C interface to FlashAttention 2's causal bf16 kernels, for contiguous packs, at -DHEAD_DIM.
 //
-// Its own launch code chooses the tiles and the grids. This file fills in the parameters as its
-// torch binding does for flash_attn_varlen_func.
+// FlashAttention's own launch code chooses the tiles and the grids. This file fills in the
+// parameters as its torch binding does for flash_attn_varlen_func.
 
 #include <cmath>
 #include <string>
@@ -22,28 +22,29 @@
 #include "flash_fwd_launch_template.h"
 
 #define JOIN(a, b) a##b
-#define FOR_HEAD_SIZE(prefix, size) JOIN(prefix, size)
+#define FOR_HEAD_DIM(prefix, head_dim) JOIN(prefix, head_dim)
 
-// Mirrored by `_Call` in __init__.py.
-struct Call {
+// Mirrored by `_Fa2Arguments` in __init__.py.
+struct Fa2Arguments {
   void *q, *k, *v, *out, *lse;
-  int* offsets;
+  int* cu_seqlens;
   void *d_out, *d_q, *d_k, *d_v;
-  void *d_k_per_head, *d_v_per_head;  // [tokens, heads, dim]; d_k and d_v if heads == kv_heads
-  void *d_q_accumulator, *delta;      // float32, with 128 spare rows for each document
+  void *d_k_per_head, *d_v_per_head;  // [tokens, heads, head_dim]; d_k and d_v if heads == kv_heads
+  void *dq_accum, *delta;             // float32, with 128 spare rows for each document
   uint64_t* rng_state;
-  int tokens, documents, longest, heads, kv_heads;
+  int tokens, documents, max_seqlen, heads, kv_heads;
 };
 
 namespace bridge {
 
-using Element = cutlass::bfloat16_t;
-constexpr int kVector = 16 / sizeof(Element);
+using cutlass::bfloat16_t;
+constexpr int kVector = 16 / sizeof(bfloat16_t);
 
-// FlashAttention leaves this sum to torch. Here it gets the least work that can do it, 16 bytes an
-// access and each byte once, so that any error in the counts is in FlashAttention's favour.
+// Under GQA, FlashAttention leaves the sum of dK and dV over the group to torch. This kernel does
+// it with the least possible work, 16 bytes an access and each byte once, so that any error in the
+// counts is in FlashAttention's favour.
 __global__ void sum_over_group(const uint4* per_head, uint4* sums, int group, int vectors) {
-  constexpr int kRow = HEAD_SIZE / kVector;
+  constexpr int kRow = HEAD_DIM / kVector;
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= vectors) return;
   const uint4* source = per_head + size_t{index / kRow} * group * kRow + index % kRow;
@@ -62,41 +63,42 @@ __global__ void sum_over_group(const uint4* per_head, uint4* sums, int group, in
   sums[index] = result;
 }
 
-flash::Flash_bwd_params parameters(const Call& call) {
+flash::Flash_bwd_params parameters(const Fa2Arguments& args) {
   flash::Flash_bwd_params p = {};
-  p.q_ptr = call.q, p.k_ptr = call.k, p.v_ptr = call.v, p.o_ptr = call.out;
-  p.do_ptr = call.d_out, p.dq_ptr = call.d_q;
-  p.dk_ptr = call.d_k_per_head, p.dv_ptr = call.d_v_per_head;
-  p.softmax_lse_ptr = call.lse, p.dsoftmax_sum = call.delta, p.dq_accum_ptr = call.d_q_accumulator;
-  p.rng_state = call.rng_state;
+  p.q_ptr = args.q, p.k_ptr = args.k, p.v_ptr = args.v, p.o_ptr = args.out;
+  p.do_ptr = args.d_out, p.dq_ptr = args.d_q;
+  p.dk_ptr = args.d_k_per_head, p.dv_ptr = args.d_v_per_head;
+  p.softmax_lse_ptr = args.lse, p.dsoftmax_sum = args.delta, p.dq_accum_ptr = args.dq_accum;
+  p.rng_state = args.rng_state;
 
-  p.q_row_stride = p.o_row_stride = p.do_row_stride = call.heads * HEAD_SIZE;
-  p.dq_row_stride = p.dk_row_stride = p.dv_row_stride = call.heads * HEAD_SIZE;
-  p.k_row_stride = p.v_row_stride = call.kv_heads * HEAD_SIZE;
-  p.q_head_stride = p.k_head_stride = p.v_head_stride = p.o_head_stride = HEAD_SIZE;
-  p.do_head_stride = p.dq_head_stride = p.dk_head_stride = p.dv_head_stride = HEAD_SIZE;
+  p.q_row_stride = p.o_row_stride = p.do_row_stride = args.heads * HEAD_DIM;
+  p.dq_row_stride = p.dk_row_stride = p.dv_row_stride = args.heads * HEAD_DIM;
+  p.k_row_stride = p.v_row_stride = args.kv_heads * HEAD_DIM;
+  p.q_head_stride = p.k_head_stride = p.v_head_stride = p.o_head_stride = HEAD_DIM;
+  p.do_head_stride = p.dq_head_stride = p.dk_head_stride = p.dv_head_stride = HEAD_DIM;
 
-  p.cu_seqlens_q = p.cu_seqlens_k = call.offsets;
+  p.cu_seqlens_q = p.cu_seqlens_k = args.cu_seqlens;
   p.is_seqlens_k_cumulative = p.unpadded_lse = true;
-  p.b = call.documents, p.total_q = call.tokens;
-  p.h = call.heads, p.h_k = call.kv_heads, p.h_h_k_ratio = call.heads / call.kv_heads;
-  p.d = p.d_rounded = HEAD_SIZE;
-  p.seqlen_q = p.seqlen_k = call.longest;
-  p.seqlen_q_rounded = p.seqlen_k_rounded = (call.longest + 127) / 128 * 128;
+  p.b = args.documents, p.total_q = args.tokens;
+  p.h = args.heads, p.h_k = args.kv_heads, p.h_h_k_ratio = args.heads / args.kv_heads;
+  p.d = p.d_rounded = HEAD_DIM;
+  p.seqlen_q = p.seqlen_k = args.max_seqlen;
+  p.seqlen_q_rounded = p.seqlen_k_rounded = (args.max_seqlen + 127) / 128 * 128;
 
   p.is_bf16 = p.is_causal = true;
-  p.window_size_left = call.longest, p.window_size_right = 0;
-  p.scale_softmax = p.scale_softmax_rp_dropout = 1 / std::sqrt(float{HEAD_SIZE});
+  p.window_size_left = args.max_seqlen, p.window_size_right = 0;
+  p.scale_softmax = p.scale_softmax_rp_dropout = 1 / std::sqrt(float{HEAD_DIM});
   p.scale_softmax_log2 = p.scale_softmax * M_LOG2E;
-  p.p_dropout = p.rp_dropout = 1, p.p_dropout_in_uint8_t = 255;  // the chance of keeping a weight
+  p.p_dropout = p.rp_dropout = 1,
+  p.p_dropout_in_uint8_t = 255;  // the chance of keeping a probability
   return p;
 }
 
-void launch_sum(const Call& call, const void* per_head, void* sums) {
+void launch_sum(const Fa2Arguments& args, const void* per_head, void* sums) {
   constexpr int kThreads = 256;
-  const int vectors = call.tokens * call.kv_heads * (HEAD_SIZE / kVector);
+  const int vectors = args.tokens * args.kv_heads * (HEAD_DIM / kVector);
   sum_over_group<<<(vectors + kThreads - 1) / kThreads, kThreads>>>(
-      static_cast<const uint4*>(per_head), static_cast<uint4*>(sums), call.heads / call.kv_heads,
+      static_cast<const uint4*>(per_head), static_cast<uint4*>(sums), args.heads / args.kv_heads,
       vectors);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
@@ -113,20 +115,20 @@ const char* error_of(Function function) {
 }
 
 // Each returns an error message, or null.
-extern "C" const char* fa2_forward(const Call* call) {
+extern "C" const char* fa2_forward(const Fa2Arguments* args) {
   return error_of([&] {
-    flash::Flash_fwd_params p = parameters(*call);
-    flash::FOR_HEAD_SIZE(run_mha_fwd_hdim, HEAD_SIZE)<Element, true>(p, nullptr);
+    flash::Flash_fwd_params p = parameters(*args);
+    flash::FOR_HEAD_DIM(run_mha_fwd_hdim, HEAD_DIM)<bfloat16_t, true>(p, nullptr);
   });
 }
 
-extern "C" const char* fa2_backward(const Call* call) {
+extern "C" const char* fa2_backward(const Fa2Arguments* args) {
   return error_of([&] {
-    flash::Flash_bwd_params p = parameters(*call);
-    flash::FOR_HEAD_SIZE(run_mha_bwd_hdim, HEAD_SIZE)<Element, true>(p, nullptr);
-    if (call->heads == call->kv_heads) return;
-    launch_sum(*call, call->d_k_per_head, call->d_k);
-    launch_sum(*call, call->d_v_per_head, call->d_v);
+    flash::Flash_bwd_params p = parameters(*args);
+    flash::FOR_HEAD_DIM(run_mha_bwd_hdim, HEAD_DIM)<bfloat16_t, true>(p, nullptr);
+    if (args->heads == args->kv_heads) return;
+    launch_sum(*args, args->d_k_per_head, args->d_k);
+    launch_sum(*args, args->d_v_per_head, args->d_v);
   });
 }
 

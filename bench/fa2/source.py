@@ -25,7 +25,7 @@ _TORCH_HEADERS = (
     "ATen/cuda/detail/UnpackRaw.cuh",
     "c10/cuda/CUDAException.h",
 )
-# Those of its own build, and its switches for leaving out options that the counts do not use.
+# FlashAttention's own build flags, and its switches that leave out options the counts do not use.
 _FLAGS = (
     "-O3",
     "-std=c++17",
@@ -43,7 +43,7 @@ def library(head_dim: int) -> Path:
     root = _unpacked()
     command = [
         *require_nvcc().command,
-        *("-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_SIZE={head_dim}"),
+        *("-c", str(_HERE / "bridge.cu"), *_FLAGS, f"-DHEAD_DIM={head_dim}"),
         *("-gencode=arch=compute_80,code=compute_80", "-Xcompiler=-fPIC", "-w"),
         *(f"-I{path}" for path in (_HERE, root / "torch", *(root / name for name in _INCLUDES))),
     ]

@@ -13,10 +13,11 @@ def default_name() -> str:
 
 
 def add_argument(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
+    """Pass the parsed value to `resolve`. With no `default`, parsing does not look for a GPU."""
     parser.add_argument(
         "--device",
-        default=default or default_name(),
-        help="such as cpu, cuda:1 or mps (default here: %(default)s)",
+        default=default,
+        help=f"such as cpu, cuda:1 or mps (default: {default or 'the GPU, if there is one'})",
     )
 
 

@@ -7,12 +7,16 @@ from packattn import devices
 
 
 def test_the_default_is_the_gpu_if_there_is_one(monkeypatch):
-    for available, expected in ((True, "cuda"), (False, "cpu")):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda available=available: available)
-        parser = argparse.ArgumentParser()
-        devices.add_argument(parser)
-        assert parser.parse_args([]).device == expected
-    assert devices.resolve() == devices.resolve("cpu:0") == torch.device("cpu")
+    devices.add_argument(parser := argparse.ArgumentParser())
+    default = parser.parse_args([]).device
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices.resolve(default) == devices.resolve("cpu:0") == torch.device("cpu")
+
+    current, second = [], torch.device("cuda", 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(devices, "_open", {"cuda": second}.get)
+    assert [devices.resolve(default)] == current == [second]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 import packattn
 from examples import emulated, text, tuned
 from examples.gpt import GPT
+from packattn import devices, tables
 
 LONGEST = 384  # bytes in a document
 IGNORED = -100
@@ -74,18 +75,18 @@ def train_warm(model: GPT, batches: list[Batch], loss_of: Loss) -> tuple[Tensor,
 
 def compare_training(model: GPT, batches: list[Batch], backend: str) -> bool:
     tokens = sum(len(document) for batch in batches for document in batch)
-    slots = sum(len(batch) * max(map(len, batch)) for batch in batches)
+    padded_tokens = sum(len(batch) * max(map(len, batch)) for batch in batches)
     print(f"{len(batches)} steps of {len(batches[0])} documents: {tokens:,} tokens.")
-    print(f"Padded to each batch's longest, {1 - tokens / slots:.0%} of the rows is padding.\n")
+    padding = 1 - tokens / padded_tokens
+    print(f"Padded to each batch's longest, {padding:.0%} of the rows is padding.\n")
     padded, padded_seconds = train_warm(copy.deepcopy(model), batches, padded_loss)
     packed, packed_seconds = train_warm(model, batches, partial(packed_loss, backend=backend))
 
-    print(f"{'step':>14} {'padded':>10} {'packed':>10}")
+    rows = [["step", "padded", "packed"]]
     for step in sorted({*range(0, len(batches), max(len(batches) // 5, 1)), len(batches) - 1}):
-        print(f"{step + 1:14} {padded[step]:10.4f} {packed[step]:10.4f}")
-    print(
-        f"{'tokens/second':>14} {tokens / padded_seconds:10,.0f} {tokens / packed_seconds:10,.0f}"
-    )
+        rows.append([str(step + 1), f"{padded[step]:.4f}", f"{packed[step]:.4f}"])
+    rates = [f"{tokens / seconds:,.0f}" for seconds in (padded_seconds, packed_seconds)]
+    print(tables.aligned([*rows, ["tokens/second", *rates]], left=0))
     gap = float((padded - packed).abs().max())
     print(f"\nThe losses differ by at most {gap:.1e}.")
     print(f"Packed training ran at {padded_seconds / packed_seconds:.1f} times the speed.")
@@ -106,8 +107,8 @@ def main() -> int:
     if not (documents := text.split_long(texts, LONGEST)):
         parser.error(f"{arguments.file} holds no document of two bytes or more")
 
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    device = devices.resolve()
+    on_gpu = device.type == "cuda"
     width, layers, size = (512, 6, 128) if on_gpu else (128, 2, 16)
     heads, backend = width // HEAD_DIM, "torch"
     if on_gpu:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from examples.gpt import GPT, Block
+from packattn import tables
 from tools.prerequisites import TO_EMULATE, why_missing
 
 # bfloat16 keeps 8 bits, so one rounding is up to 4e-3 of a value. The loss averages many of them.
@@ -16,17 +17,21 @@ LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 2e-2
 LossOn = Callable[[GPT, str], Tensor]  # of a model and a backend
 
 
+def print_row(*cells: str) -> None:
+    print(tables.row(cells, [13, 8, 19, 8], left=0), flush=True)
+
+
 def compare_kernels(model: GPT, loss_on: LossOn) -> bool:
     """Whether each backend that can run here gives the loss and gradients of `torch`."""
     os.environ.setdefault("PACKATTN_CUDA_ARCHS", "90")  # the others would double the build
     model = with_attention_in_bfloat16(model)
     loss, gradients = step(model, loss_on, "torch")
-    print(f"{'backend':>14} {'loss':>10} {'gradients differ by':>21} {'launches':>10}")
-    print(f"{'torch':>14} {loss:10.5f}", flush=True)
+    print_row("backend", "loss", "gradients differ by", "launches")
+    print_row("torch", f"{loss:.5f}")
     agree = True
     for backend, tools in TO_EMULATE.items():
         if reason := why_missing(*tools):
-            print(f"{backend:>14}    not run: {reason}")
+            print_row(backend, f"not run: {reason}")
             continue
         import emulator
         from emulator import extension
@@ -40,7 +45,7 @@ def compare_kernels(model: GPT, loss_on: LossOn) -> bool:
         gap = torch.stack(
             [(found - wanted).norm() / wanted.norm() for found, wanted in pairs]
         ).max()
-        print(f"{backend:>14} {its_loss:10.5f} {gap:21.1e} {len(gpu.launches):10}", flush=True)
+        print_row(backend, f"{its_loss:.5f}", f"{gap:.1e}", str(len(gpu.launches)))
         agree &= abs(its_loss - loss) <= LOSS_TOLERANCE and bool(gap <= GRADIENT_TOLERANCE)
     print(
         f"The difference is the worst tensor's, over its norm. The limit is {GRADIENT_TOLERANCE}."

@@ -1,9 +1,8 @@
-"""One pack split across ranks.
+"""Sequence parallelism for one pack, as in DeepSpeed Ulysses (arXiv 2309.14509).
 
-Each rank holds a run of the pack's tokens, for every layer but attention. There one all-to-all
-trades tokens for heads, each rank attends over the whole pack with its own heads, and a second
-trades them back (as in DeepSpeed Ulysses, arXiv 2309.14509). So documents may cross ranks, and the
-load is even however long they are.
+Outside attention, the pack is sharded by tokens. One all-to-all reshards it by heads, each rank
+attends over the whole pack with its own heads, and a second all-to-all reshards it by tokens. So
+documents may cross ranks, and the load is even however long they are.
 """
 
 from __future__ import annotations
@@ -63,37 +62,36 @@ class SplitLayout:
 def attention(q: Tensor, k: Tensor, v: Tensor, split: SplitLayout, **options: Any) -> Any:
     """`packattn.attention` for this rank's tokens of a split pack. Every rank must call it.
 
-    `q`, `k` and `v` are `[this rank's tokens, heads, dim]`. Heads need not divide evenly among the
-    ranks, and key heads are repeated if there are too few. `sinks` and `alibi_slopes` cover all
+    `q`, `k` and `v` are `[this rank's tokens, heads, head_dim]`. Heads need not divide evenly among
+    the ranks, and KV heads are repeated if there are too few. `sinks` and `alibi_slopes` cover all
     heads; as for any parameter, the ranks' gradients for them add up to the whole.
     """
-    check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, dim]")
+    check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
     _check(q, k, v, split, options)
     q, k, v = _autocast(q, k, v)
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
 
-    # A unit is one key head with the query heads that it serves, and travels as one row.
-    units = _count_units(q.shape[1], k.shape[1], len(split.sizes))
-    served, shares = q.shape[1] // units, _divide(units, len(split.sizes))
-    k, v = (x.repeat_interleave(units // x.shape[1], dim=1) for x in (k, v))
-    parts = q.unflatten(1, (units, served)).flatten(2), k, v
-    whole = _trade(torch.cat(parts, dim=2), split, shares, True)
+    # Each GQA group, a KV head and its query heads, is sent as one wide head.
+    groups = _count_groups(q.shape[1], k.shape[1], len(split.sizes))
+    group_size, groups_by_rank = q.shape[1] // groups, _divide(groups, len(split.sizes))
+    k, v = (x.repeat_interleave(groups // x.shape[1], dim=1) for x in (k, v))
+    parts = q.unflatten(1, (groups, group_size)).flatten(2), k, v
+    whole = _shard_by_heads(torch.cat(parts, dim=2), split, groups_by_rank)
     q, k, v = whole.split([part.shape[2] for part in parts], dim=2)
 
-    first = sum(shares[: split.rank]) * served
+    heads = [count * group_size for count in groups_by_rank]
     for name in ("sinks", "alibi_slopes"):
         if options.get(name) is not None:
-            options[name] = options[name].narrow(-1, first, shares[split.rank] * served)
+            options[name] = options[name].narrow(-1, sum(heads[: split.rank]), heads[split.rank])
     result = api.attention(
-        q.unflatten(2, (served, -1)).flatten(1, 2), k, v, split.layout, **options
+        q.unflatten(2, (group_size, -1)).flatten(1, 2), k, v, split.layout, **options
     )
 
-    heads = [share * served for share in shares]
     if not options.get("return_lse"):
-        return _trade(result, split, heads, False)
+        return _shard_by_tokens(result, split, heads)
     out, lse = result  # sent together, so that ranks cannot order their backward passes differently
-    both = _trade(torch.cat([out, lse.T[..., None]], dim=2), split, heads, False)
+    both = _shard_by_tokens(torch.cat([out, lse.T[..., None]], dim=2), split, heads)
     return both[..., :-1].to(out.dtype), both[..., -1].T.to(lse.dtype)
 
 
@@ -155,22 +153,24 @@ def _divide(total: int, parts: int) -> list[int]:
     return [total // parts + (index < total % parts) for index in range(parts)]
 
 
-def _count_units(heads: int, kv_heads: int, ranks: int) -> int:
-    """The fewest key heads, counting repeats, that make the busiest rank's load least."""
+def _count_groups(heads: int, kv_heads: int, ranks: int) -> int:
+    """The fewest KV heads, repeats included, that minimise the query heads of the busiest rank."""
     options = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0 and n >= ranks]
-    return min(options, key=lambda units: -(-units // ranks) * (heads // units))
+    return min(options, key=lambda groups: -(-groups // ranks) * (heads // groups))
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Between `[own tokens, all heads, width]` and `[all tokens, own heads, width]`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, split: SplitLayout, heads: list[int], gather: bool) -> Tensor:
-        ctx.reverse = split, heads, not gather
+    def forward(
+        ctx: Any, x: Tensor, split: SplitLayout, heads: list[int], to_heads: bool
+    ) -> Tensor:
+        ctx.reverse = split, heads, not to_heads
         width, tokens, own = x.shape[2], split.sizes[split.rank], heads[split.rank]
         by_heads = [tokens * count * width for count in heads]
         by_tokens = [count * own * width for count in split.sizes]
-        if gather:
+        if to_heads:
             sent = x.new_empty(sum(by_heads))
             for block, part in zip(sent.split(by_heads), x.split(heads, dim=1), strict=True):
                 block.view(part.shape).copy_(part)
@@ -184,7 +184,15 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _trade(gradient, *ctx.reverse), None, None, None
+        return _all_to_all(gradient, *ctx.reverse), None, None, None
 
 
-_trade: Callable[[Tensor, SplitLayout, list[int], bool], Tensor] = _Trade.apply
+_all_to_all: Callable[[Tensor, SplitLayout, list[int], bool], Tensor] = _AllToAll.apply
+
+
+def _shard_by_heads(x: Tensor, split: SplitLayout, heads: list[int]) -> Tensor:
+    return _all_to_all(x, split, heads, True)
+
+
+def _shard_by_tokens(x: Tensor, split: SplitLayout, heads: list[int]) -> Tensor:
+    return _all_to_all(x, split, heads, False)

@@ -8,7 +8,7 @@ namespace {
 
 // Waits for the lanes that the active ones name in `members`.
 bool gathered(Warp& w, Slot members) {
-  Mask named = 0;
+  LaneMask named = 0;
   for_each_lane(w.active, [&](int l) {
     if (!(w.get(members, l) >> l & 1)) fail(Check::kUndefined, l, "is not in its own member mask");
     named |= w.get(members, l);
@@ -16,7 +16,7 @@ bool gathered(Warp& w, Slot members) {
   return w.gathered(named);
 }
 
-Mask true_lanes(const Warp& w, const Term& predicate) {
+LaneMask true_lanes(const Warp& w, const Term& predicate) {
   return w.active & (predicate.is_negated ? ~w.where(predicate.slot) : w.where(predicate.slot));
 }
 
@@ -50,9 +50,9 @@ Action vote(Decoder& d) {
   d.require(mode >= 0 && d.take("sync") && d.take(mode == kBallot ? "b32" : "pred"));
   return [mode, to = d.slot(0), predicate = d.term(1), members = d.slot(2)](Warp& w) {
     if (!gathered(w, members)) return;
-    const Mask ayes = true_lanes(w, predicate);
+    const LaneMask ayes = true_lanes(w, predicate);
     w.set(to, [&](int l) -> uint32_t {
-      const Mask voters = w.get(members, l) & w.active, votes = ayes & voters;
+      const LaneMask voters = w.get(members, l) & w.active, votes = ayes & voters;
       if (mode == kBallot) return votes;
       return mode == kAny ? votes != 0 : votes == voters || (mode == kUniform && !votes);
     });
@@ -65,10 +65,10 @@ Action reduce_lanes(Decoder& d) {
   d.require(d.take("sync") && reduction != Reduction::kNone && type.is_integer());
   return [=, to = d.slot(0), value = d.slot(1), members = d.slot(2)](Warp& w) {
     if (!gathered(w, members)) return;
-    Mask reduced = 0;
+    LaneMask reduced = 0;
     uint32_t total = 0;
     w.set(to, [&](int lane) {
-      const Mask group = w.get(members, lane) & w.active;
+      const LaneMask group = w.get(members, lane) & w.active;
       if (group && group != std::exchange(reduced, group)) {
         total = w.get(value, std::countr_zero(group));
         for_each_lane(group & (group - 1),
@@ -107,7 +107,7 @@ void arrive(Warp& w, NamedBarrier& barrier, uint32_t threads, bool waits) {
   }
   barrier.expected = expected;
   ++barrier.arrived;
-  barrier.waiting |= Mask{waits} << w.index;
+  barrier.waiting |= LaneMask{waits} << w.index;
   w.view.release(barrier.clock);
   w.block->release_if_complete(barrier);
 }

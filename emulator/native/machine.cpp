@@ -20,15 +20,15 @@ void Warp::assign_active(Slot slot, const Lanes& values) {
   registers[slot] = merged;
 }
 
-Mask Warp::where(Slot predicate) const {
-  Mask lanes = 0;
+LaneMask Warp::where(Slot predicate) const {
+  LaneMask lanes = 0;
   for (int lane = 0; lane < kLanes; ++lane) {
     lanes |= kLaneBits.bits[lane] & -(get(predicate, lane) & 1);
   }
   return lanes;
 }
 
-bool Warp::gathered(Mask members) {
+bool Warp::gathered(LaneMask members) {
   if (members & live & ~active) waits_for = "the other lanes of its warp";
   return !waits_for;
 }

@@ -28,13 +28,13 @@ struct Block;
 // Lanes of a warp that are at the same instruction.
 struct Path {
   uint32_t pc;
-  Mask lanes;
+  LaneMask lanes;
   const char* waits_for = nullptr;
 };
 
 struct WarpState {
   std::vector<Path> paths;
-  Mask live = 0;
+  LaneMask live = 0;
   Viewpoint view;
   Groups copies, bulk_reads, bulk_writes, wgmmas;
   bool at_barrier = false;
@@ -57,7 +57,7 @@ struct Warp : WarpState {
   std::vector<Claim> claims;
 
   // The instruction in progress. It sets `waits_for` to be tried again later.
-  Mask active;
+  LaneMask active;
   uint32_t line;
   const char* waits_for;
 
@@ -101,7 +101,7 @@ struct Warp : WarpState {
   }
   void assign_active(Slot slot, const Lanes& values);
 
-  Mask where(Slot predicate) const;
+  LaneMask where(Slot predicate) const;
   int first_lane() const { return std::countr_zero(active); }
   Access access(Use use, int lane) const { return {view, view.now(lane), use, line}; }
   Access access(Use use, int lane, Queue queue, uint32_t time) const {
@@ -109,14 +109,14 @@ struct Warp : WarpState {
   }
 
   // Whether all of `members` that have not exited are here. If not, it waits for them.
-  bool gathered(Mask members = kAllLanes);
+  bool gathered(LaneMask members = kAllLanes);
 };
 
 struct NamedBarrier {
   int arrived = 0, expected = 0;  // warps; 0 stands for all that have not exited
   int votes = 0, voters = 0;
   Clock clock;
-  Mask waiting = 0;  // warps
+  LaneMask waiting = 0;  // warps
 };
 
 struct Mbarrier {

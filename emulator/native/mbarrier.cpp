@@ -86,7 +86,7 @@ Action arrive_after_copies(Decoder& d) {
 Action wait(Decoder& d) {
   d.take("parity");  // a state from `arrive` is the phase, so its low bit is the parity
   return [to = d.slot(0), object = take_object(d, 1), parity = d.slot(2)](Warp& w) {
-    Mask passed = 0;
+    LaneMask passed = 0;
     const Mbarrier* barrier = nullptr;
     uint64_t address = 0;
     bool acquired = false;

@@ -17,12 +17,12 @@
 
 namespace emulator {
 
-using Mask = uint32_t;  // one bit for each lane
+using LaneMask = uint32_t;  // one bit for each lane
 constexpr int kLanes = 32;
-constexpr Mask kAllLanes = ~0u;
+constexpr LaneMask kAllLanes = ~0u;
 
 template <typename Body>
-inline void for_each_lane(Mask lanes, Body body) {
+inline void for_each_lane(LaneMask lanes, Body body) {
   for (; lanes; lanes &= lanes - 1) body(std::countr_zero(lanes));
 }
 
@@ -105,18 +105,19 @@ struct Viewpoint {
 // The commit_group and wait_group of one queue. Each lane counts its own groups.
 class Groups {
  public:
-  uint32_t issue(Mask lanes) {
+  uint32_t issue(LaneMask lanes) {
     pending_.push_back({++issued_, lanes});
     return issued_;
   }
-  void commit(Mask lanes) { commits_.push_back({issued_, lanes}); }
+  void commit(LaneMask lanes) { commits_.push_back({issued_, lanes}); }
 
   // Completes all but the `keep` latest groups of `lanes`.
-  void wait(Mask lanes, int keep) {
+  void wait(LaneMask lanes, int keep) {
     std::array<int, kLanes> later{};
     for (auto commit = commits_.rbegin(); commit != commits_.rend(); ++commit) {
-      Mask done = 0;
-      for_each_lane(commit->lanes & lanes, [&](int l) { done |= Mask{later[l]++ >= keep} << l; });
+      LaneMask done = 0;
+      for_each_lane(commit->lanes & lanes,
+                    [&](int l) { done |= LaneMask{later[l]++ >= keep} << l; });
       commit->lanes &= ~done;
       for (Event& operation : pending_) {
         if (operation.time <= commit->time) operation.lanes &= ~done;
@@ -134,7 +135,7 @@ class Groups {
  private:
   struct Event {
     uint32_t time;
-    Mask lanes;
+    LaneMask lanes;
   };
   uint32_t issued_ = 0;
   std::vector<Event> pending_, commits_;

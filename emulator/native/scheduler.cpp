@@ -125,9 +125,9 @@ class Scheduler {
     w.waits_for = nullptr;
     for (int executed = 0; executed < budget; ++executed) {
       const Instruction& instruction = kernel_.instructions[path.pc];
-      Mask active = path.lanes;
+      LaneMask active = path.lanes;
       if (instruction.is_guarded)
-        active &= w.where(instruction.guard) ^ -Mask{instruction.guard_is_negated};
+        active &= w.where(instruction.guard) ^ -LaneMask{instruction.guard_is_negated};
       w.active = active, w.line = instruction.line;
       launch_.reached[path.pc] |= active != 0;
       if (!active) {

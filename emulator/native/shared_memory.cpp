@@ -76,13 +76,13 @@ void SharedMemory::report(const Access& access, const Record& earlier, uint64_t 
                 : ", with no barrier between the two");
 }
 
-int bank_conflicts(const uint64_t (&addresses)[kLanes], Mask lanes, int size) {
+int bank_conflicts(const uint64_t (&addresses)[kLanes], LaneMask lanes, int size) {
   // The hardware serves 128 bytes a pass: the whole warp, or for wide accesses a half or a quarter.
   const int shift = std::countr_zero(unsigned(std::max(size, 4))), banks = 128 >> shift;
   int conflicts = 0;
   for (int first = 0; first < kLanes; first += banks) {
-    const Mask served = lanes & (kAllLanes >> (kLanes - banks)) << first;
-    Mask used = 0;
+    const LaneMask served = lanes & (kAllLanes >> (kLanes - banks)) << first;
+    LaneMask used = 0;
     for_each_lane(served, [&](int l) { used |= 1u << (addresses[l] >> shift & (banks - 1)); });
     if (std::popcount(used) == std::popcount(served)) continue;
 

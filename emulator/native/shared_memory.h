@@ -39,6 +39,6 @@ class SharedMemory {
 };
 
 // The passes through the 32 banks that one instruction needs beyond the fewest possible.
-int bank_conflicts(const uint64_t (&addresses)[kLanes], Mask lanes, int size);
+int bank_conflicts(const uint64_t (&addresses)[kLanes], LaneMask lanes, int size);
 
 }  // namespace emulator

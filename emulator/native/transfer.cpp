@@ -22,7 +22,7 @@ struct Places {
   int size;
   uint64_t addresses[kLanes];
 
-  Places(Warp& w, Space declared, Address address, int bytes, Mask lanes)
+  Places(Warp& w, Space declared, Address address, int bytes, LaneMask lanes)
       : space(declared), size(bytes) {
     for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = address.of(w, lane);
     if (space == Space::kGeneric) {

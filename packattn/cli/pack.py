@@ -17,6 +17,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from packattn import tables
 from packattn.packing import Packs, pack
 from packattn.packing.files.corpus import Corpus
 from packattn.packing.files.rows import read_rows
@@ -223,4 +224,4 @@ def _describe(report: dict[str, Any]) -> str:
         )
     if report.get("columns_left_out"):
         lines["Not written"] = ", ".join(report["columns_left_out"])
-    return "\n".join(f"{name:<13}{line}" for name, line in lines.items())
+    return tables.aligned(list(lines.items()), left=2)

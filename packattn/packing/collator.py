@@ -1,4 +1,4 @@
-"""Documents to a batch."""
+"""The collator: concatenates documents into a batch of tensors, with their `cu_seqlens`."""
 
 from __future__ import annotations
 
@@ -98,14 +98,14 @@ class Collator:
             if self._targets != "token":
                 batch["labels"][batch["position_ids"] == 0] = IGNORE
 
-        slots = []
+        seqlens = []
         for row in rows:
-            slots += row if sum(row) == width else [*row, width - sum(row)]
-        longest = max(slots)
+            seqlens += row if sum(row) == width else [*row, width - sum(row)]
+        longest = max(seqlens)
         if self._max_documents is not None:
-            slots += [0] * (len(rows) * (self._max_documents + 1) - len(slots))
+            seqlens += [0] * (len(rows) * (self._max_documents + 1) - len(seqlens))
             longest = width
-        offsets = torch.tensor([0, *itertools.accumulate(slots)], dtype=torch.int32, device="cpu")
+        offsets = torch.tensor([0, *itertools.accumulate(seqlens)], dtype=torch.int32, device="cpu")
         batch.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
         batch.update(max_length_q=longest, max_length_k=longest)
         return batch

@@ -1,4 +1,4 @@
-"""From a value for each token to a value for each document."""
+"""Pooling: reduces a value for each token to a value for each document."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Packs to ranks and steps."""
+"""The batch sampler: assigns packs to ranks and steps, and resumes in mid-epoch."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[list[int]]:
-        # Loaders make iterators that they never use, so only the first `next` spends `_resume`.
+        # Loaders make iterators that they never use, so only the first `next` clears `_resume`.
         self._step = self._resume
         return self._batches()
 

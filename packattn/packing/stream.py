@@ -26,10 +26,11 @@ class PackedStream(IterableDataset[list[Any]]):
     """Yields packs, as lists of examples, while holding at most `buffer_size` of them.
 
     Use it as `DataLoader(stream, batch_size=None, collate_fn=Collator())`. When the buffer is full
-    it is packed, the fuller half leaves, and the rest wait a few rounds for better company.
+    it is packed. The fullest packs are yielded, and the emptiest, up to half of the buffer, wait a
+    few rounds for more documents.
 
-    Workers take turns at a plain iterable. An `IterableDataset` has to divide itself among them,
-    as it does without packing. Dividing among ranks is the source's job too.
+    A plain iterable is split round-robin among DataLoader workers. An `IterableDataset` has to
+    shard itself among them, as it does without packing. Sharding by rank is the source's job too.
 
     Args:
         examples: What `Collator` takes: lists of token ids, or mappings with `input_ids`.

@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from tests.emulator import triton_boxes
-from tests.emulator.triton_products import BF16, Product
+from tests.emulator.triton_gemms import BF16, Gemm
 from tests.targets import Target
 
 HOPPER = Target("cuda", "emulated", "sm_90")
 
 # A K of 64 gives the 128-byte swizzle. With "B", operand B is K-major.
-PRODUCTS = [
-    *(Product("sm_90", "registers", BF16, (64, n, 64), "B") for n in (32, 64)),  # Q K^T
-    *(Product("sm_90", "registers", BF16, (64, n, 64)) for n in (64, 128)),  # P V
-    *(Product("sm_90", "tma", BF16, (64, n, 64), "B") for n in (32, 64)),  # K Q^T
-    *(Product("sm_90", "tma-add", BF16, (64, n, 64), "A") for n in (64, 128)),  # dS K
+GEMMS = [
+    *(Gemm("sm_90", "registers", BF16, (64, n, 64), "B") for n in (32, 64)),  # Q K^T
+    *(Gemm("sm_90", "registers", BF16, (64, n, 64)) for n in (64, 128)),  # P V
+    *(Gemm("sm_90", "tma", BF16, (64, n, 64), "B") for n in (32, 64)),  # K Q^T
+    *(Gemm("sm_90", "tma-add", BF16, (64, n, 64), "A") for n in (64, 128)),  # dS K
 ]
 
 
@@ -39,7 +39,7 @@ def variants(statements):
 @pytest.fixture(scope="module")
 def calibrated():
     launches = []
-    for result, expected, launch in [*(p.run() for p in PRODUCTS), triton_boxes.run("above")]:
+    for result, expected, launch in [*(p.run() for p in GEMMS), triton_boxes.run("above")]:
         assert torch.equal(result, expected)
         launches.append(launch)
     return variants(statement for launch in launches for statement in launch.executed)

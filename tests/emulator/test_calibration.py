@@ -15,28 +15,28 @@ import emulator
 import packattn
 from emulator import ptx, triton_driver
 from emulator.program import Program
-from tests.emulator import cute_products, triton_boxes, triton_rows
+from tests.emulator import cute_gemms, triton_boxes, triton_rows
 from tests.emulator.scalar_models import MODELS
-from tests.emulator.triton_products import PRODUCTS, Product
+from tests.emulator.triton_gemms import GEMMS, Gemm
 
-triton_product = cache(Product.run)
+triton_gemm = cache(Gemm.run)
 triton_box = cache(triton_boxes.run)
 triton_statistics = cache(triton_rows.run)
 
 
 @cache
 def cute_kernel(name):
-    return cute_products.KERNELS[name](name)
+    return cute_gemms.KERNELS[name](name)
 
 
-@pytest.mark.parametrize("product", PRODUCTS, ids=str)
-def test_triton_product_is_exact(product):
-    result, expected, launch = triton_product(product)
+@pytest.mark.parametrize("gemm", GEMMS, ids=str)
+def test_triton_gemm_is_exact(gemm):
+    result, expected, launch = triton_gemm(gemm)
     assert torch.equal(result, expected)
-    used = " ".join(forms(launch.executed))
-    assert ("wgmma" if product.arch == "sm_90" else "mma.sync") in used
-    assert ("bulk.tensor" in used) == product.feed.startswith("tma")
-    if (product.arch, product.feed) == ("sm_90", "registers"):
+    used = " ".join(variants(launch.executed))
+    assert ("wgmma" if gemm.arch == "sm_90" else "mma.sync") in used
+    assert ("bulk.tensor" in used) == gemm.feed.startswith("tma")
+    if (gemm.arch, gemm.feed) == ("sm_90", "registers"):
         assert "A in registers" in used
 
 
@@ -52,7 +52,7 @@ def test_triton_short_box_is_filled_with_zeros(zeros):
     assert torch.equal(result, expected)
 
 
-@pytest.mark.parametrize("name", cute_products.KERNELS)
+@pytest.mark.parametrize("name", cute_gemms.KERNELS)
 def test_cute_kernel_is_exact(name):
     result, expected, _ = cute_kernel(name)
     assert torch.equal(result, expected)
@@ -74,42 +74,44 @@ def test_every_swizzle_is_calibrated_in_every_use():
         (15, r"cp\.async\.bulk\.wait_group", emulator.AsyncError),
     ],
 )
-def test_triton_product_fails_without_its_synchronisation(index, removed, error):
-    entry = triton_product(PRODUCTS[index])[2].program.entry
+def test_triton_gemm_fails_without_its_synchronisation(index, removed, error):
+    entry = triton_gemm(GEMMS[index])[2].program.entry
     text, count = re.subn(rf"(@!?%\w+\s+)?{removed}[^;]*;", "", entry.module.text)
     assert count
     broken = Program(ptx.PtxModule(text).entries[entry.name])
     with mock.patch.object(triton_driver, "_program", return_value=broken), pytest.raises(error):
-        PRODUCTS[index].run()
+        GEMMS[index].run()
 
 
-def forms(statements):
+def variants(statements):
     """Opcodes, less the spellings and hints that change nothing in what an instruction does."""
     result = set()
     for statement in statements:
-        form = re.sub(r"::(cta|cluster)|\.L[12]::\w+|\.(tile|nc|ca|cg|uni)\b", "", statement.opcode)
-        form = re.sub(r"(\.x\d)(\.trans)?(\.m8n8)", r"\3\1\2", form)  # CuTe's order, to PTX's
-        if form.startswith("wgmma.mma_async"):
+        variant = re.sub(
+            r"::(cta|cluster)|\.L[12]::\w+|\.(tile|nc|ca|cg|uni)\b", "", statement.opcode
+        )
+        variant = re.sub(r"(\.x\d)(\.trans)?(\.m8n8)", r"\3\1\2", variant)  # CuTe's order, to PTX's
+        if variant.startswith("wgmma.mma_async"):
             in_registers = len(statement.operands[1].terms) > 1
             negates = any(operand.terms != ("1",) for operand in statement.operands[4:6])
-            form = re.sub(r"n\d+k", "nNk", form) + ", A in registers" * in_registers
-            form += ", negated" * negates
-        if form.startswith(("ld.", "st.")):
-            form = re.sub(r"\.[usf](32|64)$|\.u(8|16)$", lambda m: f".b{m[1] or m[2]}", form)
-        result.add(form)
+            variant = re.sub(r"n\d+k", "nNk", variant) + ", A in registers" * in_registers
+            variant += ", negated" * negates
+        if variant.startswith(("ld.", "st.")):
+            variant = re.sub(r"\.[usf](32|64)$|\.u(8|16)$", lambda m: f".b{m[1] or m[2]}", variant)
+        result.add(variant)
     return result
 
 
 def calibration():
     return [
-        *(triton_product(product)[2] for product in PRODUCTS),
+        *(triton_gemm(gemm)[2] for gemm in GEMMS),
         *(triton_statistics(arch)[1] for arch in ("sm_80", "sm_90")),
         triton_box("above")[2],
-        *(cute_kernel(name)[2] for name in cute_products.KERNELS),
+        *(cute_kernel(name)[2] for name in cute_gemms.KERNELS),
     ]
 
 
-# Forms that our kernels may use although no calibration kernel executes them, and why.
+# Instructions that our kernels may use although no calibration kernel executes them, and why.
 EXCEPTIONS = {
     r"(ld|st)\.(global|shared|local)(\.v[24])?\.b\d+": (
         "it has no layout, and test_instructions.py sends every width through every space"
@@ -161,7 +163,9 @@ def attend(config, **options):
 def uncalibrated(launches):
     """A scalar instruction has no layout to misread. It may be held to a model instead."""
     assert launches
-    known = forms(statement for launch in calibration() for statement in launch.executed)
+    known = variants(statement for launch in calibration() for statement in launch.executed)
     known |= {model.opcode for model in MODELS}
-    used = forms(s for launch in launches for s in launch.program.entry.body.statements)
-    return {form for form in used - known if not any(re.fullmatch(p, form) for p in EXCEPTIONS)}
+    used = variants(s for launch in launches for s in launch.program.entry.body.statements)
+    return {
+        variant for variant in used - known if not any(re.fullmatch(p, variant) for p in EXCEPTIONS)
+    }

@@ -11,7 +11,7 @@ from emulator import LaunchError, NotEmulatedError, tensor_map
 from packattn.backends import gpu as packattn_gpu
 from tests.emulator import cuda_sources
 from tests.emulator.snippets import run
-from tests.emulator.triton_products import PRODUCTS
+from tests.emulator.triton_gemms import GEMMS
 
 PORTABLE = {"target": "sm_80"}
 
@@ -109,11 +109,11 @@ def test_instructions_count_once_for_each_warp():
     assert longer.instructions - empty.instructions == 5 * 3 * 2
 
 
-@pytest.mark.parametrize("product", [PRODUCTS[0], PRODUCTS[6]], ids=str)
-def test_counts_of_a_product(product):
-    _, _, launch = product.run()
-    m, n, k = product.tile
-    assert launch.name == "loaded_product"
+@pytest.mark.parametrize("gemm", [GEMMS[0], GEMMS[6]], ids=str)
+def test_counts_of_a_gemm(gemm):
+    _, _, launch = gemm.run()
+    m, n, k = gemm.tile
+    assert launch.name == "loaded_gemm"
     assert launch.tensor_flops == 2 * (2 * m) * (2 * n) * (5 * k)
     assert launch.bytes_touched == 2 * ((2 * m + 2 * n) * (4 * k + 16) + 2 * m * 2 * n)
 

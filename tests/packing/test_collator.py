@@ -51,13 +51,13 @@ def test_fixed_rows_and_ids_that_look_like_padding():
 def test_fixed_shapes_never_change():
     lengths = np.random.default_rng(0).integers(0, 17, 200)
     options = {"rows": 3, "max_documents": 4}
-    collate, forms = Collator(16, **options), set()
+    collate, shapes = Collator(16, **options), set()
     for indices in [[], *PackedBatchSampler(lengths, 16, **options)]:
         batch = collate([[1] * lengths[index] for index in indices])
-        forms.add(tuple(getattr(value, "shape", value) for value in batch.values()))
+        shapes.add(tuple(getattr(value, "shape", value) for value in batch.values()))
         Layout.from_cu_seqlens(batch["cu_seq_lens_q"]).validate(48)
         assert (batch["seq_idx"] >= 0).sum() == lengths[indices].sum()
-    assert len(forms) == 1
+    assert len(shapes) == 1
 
 
 @pytest.mark.parametrize("name", ["loss_mask", "completion_mask", "assistant_masks"])

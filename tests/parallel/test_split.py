@@ -8,13 +8,13 @@ from packattn import parallel
 from packattn.packing import Collator, StepLoss
 from tests.ranks import run_on_ranks
 
-# name: (offsets, tokens on each of three ranks, query heads, key heads, options)
+# name: (offsets, tokens on each of three ranks, query heads, KV heads, options)
 CASES = {
     "uneven": ([0, 3, 7], 7, 6, 3, {}),
     "a shard of padding": ([0, 2, 4], 9, 3, 3, {}),
     "an empty shard": ([0, 5, 5, 11], [8, 0, 3], 4, 4, {"causal": False}),
-    "one key head": ([0, 9, 20], 20, 6, 1, {"window": (3, 0)}),
-    "two key heads": ([0, 9, 20], 20, 8, 2, {"softcap": 1.0, "return_lse": True}),
+    "one KV head": ([0, 9, 20], 20, 6, 1, {"window": (3, 0)}),
+    "two KV heads": ([0, 9, 20], 20, 8, 2, {"softcap": 1.0, "return_lse": True}),
     "sinks and slopes": ([0, 9, 20], 20, 10, 5, {"sinks": True, "alibi_slopes": True}),
     "shared prefix": (packattn.Layout.from_groups([(4, [3, 5])]), 12, 4, 2, {}),
 }
@@ -97,8 +97,8 @@ def test_bad_input_is_named(ranks):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "ranks", "units"),
+    ("heads", "kv_heads", "ranks", "groups"),
     [(32, 8, 4, 8), (32, 2, 8, 8), (6, 3, 2, 6), (7, 1, 2, 7)],
 )
-def test_key_heads_are_repeated_only_to_even_the_load(heads, kv_heads, ranks, units):
-    assert parallel._count_units(heads, kv_heads, ranks) == units
+def test_kv_heads_are_repeated_only_to_even_the_load(heads, kv_heads, ranks, groups):
+    assert parallel._count_groups(heads, kv_heads, ranks) == groups

@@ -71,10 +71,10 @@ class CuttingStock:
             solution = self._solver.getSolution()
             counts = solution.col_value[self._free_columns :]
             prices = (np.clip(solution.row_dual, 0, 1) * _PACK).astype(np.int64)[present]
-            dearest, patterns = knapsack.solve(prices)
-            # No pack is worth more than `dearest`, and all the documents have to go somewhere.
+            max_price, patterns = knapsack.solve(prices)
+            # No pack is worth more than `max_price`, and all the documents have to go somewhere.
             worth = sum(int(p) * demand[row] for p, row in zip(prices, present, strict=True))
-            bound = max(bound, divide_up(worth, max(dearest, 1)))
+            bound = max(bound, divide_up(worth, max(max_price, 1)))
             if sum(counts) <= bound - 0.5 or not self.add(patterns):
                 break
         return [(p, n) for p, n in zip(self._patterns, counts, strict=False) if n > 1e-6], bound
@@ -98,17 +98,17 @@ class CuttingStock:
 
 
 class _Knapsack:
-    """The dearest packs, given any number of documents of each length."""
+    """The packs of highest price, given any number of documents of each length."""
 
     def __init__(self, lengths: Integers, limits: Limits) -> None:
         self._lengths, self._capacity = lengths, limits.tokens
         limited = limits.documents < limits.tokens // int(lengths[0])
         self._others = limits.documents - 1 if limited else None  # documents besides the first
-        sweep = len(lengths) * (8_000 + 4 * limits.tokens)
-        self.cost = sweep * (4 + (self._others or 0))
+        pass_cost = len(lengths) * (8_000 + 4 * limits.tokens)
+        self.cost = pass_cost * (4 + (self._others or 0))
 
     def solve(self, prices: Integers) -> tuple[int, list[Pattern]]:
-        """The highest price of a pack, and for each length its dearest pattern, if that gains."""
+        """The highest price of a pack, and for each length its best pattern, if worth adding."""
         worth, choices = self._unlimited(prices) if self._others is None else self._layered(prices)
         totals = prices + worth[self._capacity - self._lengths]
         patterns = []

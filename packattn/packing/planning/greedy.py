@@ -1,4 +1,4 @@
-"""Best fit and worst fit, longest document first, moving whole groups of like packs at once.
+"""Best fit and worst fit, longest document first, moving whole groups of identical packs at once.
 
 These are LPFHP and SPFHP of Krell et al. 2021 (arXiv 2107.02027).
 """
@@ -37,8 +37,8 @@ class _Contents(NamedTuple):
         return tuple(reversed(pairs))
 
 
-class _Shelf:
-    """Groups of like packs, by the room left in them. Among equals, the newest comes off first."""
+class _Bins:
+    """Groups of identical packs, by the room left in them. Ties go to the newest group."""
 
     def __init__(self) -> None:
         self.rooms: list[int] = []  # sorted
@@ -69,22 +69,22 @@ class _Shelf:
 
 def best_fit(histogram: Histogram, limits: Limits, started: Plan | None = None) -> Plan:
     """Each document goes to the fullest pack that has room for it, those of `started` included."""
-    shelf, empty = _Shelf(), _Contents((), None, *limits)
+    bins, empty = _Bins(), _Contents((), None, *limits)
     for pattern, packs in started or ():
         places = limits.documents - sum(documents for _, documents in pattern)
-        shelf.put(_Contents(pattern, None, limits.tokens - count_tokens(pattern), places), packs)
+        bins.put(_Contents(pattern, None, limits.tokens - count_tokens(pattern), places), packs)
     for length, left in sorted(histogram.items(), reverse=True):
         while left:
-            index = bisect_left(shelf.rooms, length)
-            contents, packs = shelf.take(index) if index < len(shelf.rooms) else (empty, left)
+            index = bisect_left(bins.rooms, length)
+            contents, packs = bins.take(index) if index < len(bins.rooms) else (empty, left)
             # A pack that takes one stays the fullest, so it takes all that it can.
             each = min(contents.fits(length), left)
             filled = min(packs, left // each)
             if contents is not empty:
-                shelf.put(contents, packs - filled)
-            shelf.put(contents.plus(length, each), filled)
+                bins.put(contents, packs - filled)
+            bins.put(contents.plus(length, each), filled)
             left -= filled * each
-    return shelf.plan()
+    return bins.plan()
 
 
 def worst_fit(
@@ -95,18 +95,18 @@ def worst_fit(
     With `opened` empty packs to begin with, long documents spread out and short ones join them.
     What remains when the budget ends goes by best fit.
     """
-    shelf, empty = _Shelf(), _Contents((), None, *limits)
-    shelf.put(empty, opened)
+    bins, empty = _Bins(), _Contents((), None, *limits)
+    bins.put(empty, opened)
     waiting = sorted(histogram.items())
     while waiting:
         length, left = waiting.pop()
-        while left and shelf.rooms and shelf.rooms[-1] >= length:
+        while left and bins.rooms and bins.rooms[-1] >= length:
             if budget is not None and not budget.spend(_STEP_WORK):
-                return best_fit(dict([*waiting, (length, left)]), limits, shelf.plan())
-            contents, packs = shelf.take(-1)
+                return best_fit(dict([*waiting, (length, left)]), limits, bins.plan())
+            contents, packs = bins.take(-1)
             filled = min(packs, left)
-            shelf.put(contents, packs - filled)
-            shelf.put(contents.plus(length, 1), filled)
+            bins.put(contents, packs - filled)
+            bins.put(contents.plus(length, 1), filled)
             left -= filled
-        shelf.put(empty.plus(length, 1), left)
-    return shelf.plan()
+        bins.put(empty.plus(length, 1), left)
+    return bins.plan()

@@ -1,4 +1,4 @@
-// Products and copies in which every fragment layout, descriptor and tensor map is CuTe's.
+// GEMMs and copies in which every fragment layout, descriptor and tensor map is CuTe's.
 // Each function takes A as [M, K] and B as [N, K], both row-major, and writes C as [M, N].
 
 #include <cute/tensor.hpp>
@@ -21,7 +21,7 @@ __device__ void copy_by_block(const From& from, To to) {
 
 // Fragments come straight from global memory, so nothing but the MMA's layouts is involved.
 template <typename Operation, typename T>
-__global__ void warp_product(const T* a, const T* b, float* c) {
+__global__ void warp_gemm(const T* a, const T* b, float* c) {
   auto mma = make_tiled_mma(Operation{}, Layout<Shape<_2, _2>>{});
   auto mine = mma.get_slice(threadIdx.x);
   auto left = mine.partition_fragment_A(matrix<kM, kK>(a));
@@ -36,7 +36,7 @@ __global__ void warp_product(const T* a, const T* b, float* c) {
 
 // Through shared memory in `Order`: in by ldmatrix, and out by stmatrix.
 template <typename Load, typename Store, typename Order>
-__global__ void staged_product(const half_t* a, const half_t* b, float* c) {
+__global__ void staged_gemm(const half_t* a, const half_t* b, float* c) {
   __shared__ alignas(16) half_t a_data[kM * kK], b_data[kN * kK], c_data[kM * kN];
   auto a_tile = make_tensor(make_smem_ptr(a_data), Shape<Int<kM>, Int<kK>>{}, Order{});
   auto b_tile = make_tensor(make_smem_ptr(b_data), Shape<Int<kN>, Int<kK>>{}, Order{});
@@ -70,7 +70,7 @@ __global__ void staged_product(const half_t* a, const half_t* b, float* c) {
 }
 
 template <typename Operation, typename Atom, bool kAInRegisters>
-__global__ void warpgroup_product(const half_t* a, const half_t* b, float* c) {
+__global__ void warpgroup_gemm(const half_t* a, const half_t* b, float* c) {
   __shared__ alignas(1024) half_t a_data[kM * kK], b_data[kN * kK];
   auto a_tile = make_tensor(make_smem_ptr(a_data), tile_to_shape(Atom{}, Shape<_64, _64>{}));
   auto b_tile = make_tensor(make_smem_ptr(b_data), tile_to_shape(Atom{}, Shape<_128, _64>{}));
@@ -124,16 +124,16 @@ __global__ void box_copy(const __grid_constant__ Load load, const __grid_constan
     initialize_barrier(arrived);
     set_barrier_transaction_bytes(arrived, sizeof data);
     auto part = load.get_slice(0);
-    copy(load.with(arrived), part.partition_S(load.get_tma_tensor(product_each(shape(tile)))),
+    copy(load.with(arrived), part.partition_S(load.get_tma_tensor(gemm_each(shape(tile)))),
          part.partition_D(tile));
   }
   __syncthreads();
   wait_barrier(arrived, 0);
-  copy_by_block(tile, make_tensor(make_gmem_ptr(seen), make_layout(product_each(shape(tile)))));
+  copy_by_block(tile, make_tensor(make_gmem_ptr(seen), make_layout(gemm_each(shape(tile)))));
   if (threadIdx.x == 0) {
     auto part = store.get_slice(0);
     copy(store, part.partition_S(tile),
-         part.partition_D(store.get_tma_tensor(product_each(shape(tile)))));
+         part.partition_D(store.get_tma_tensor(gemm_each(shape(tile)))));
     tma_store_arrive();
     tma_store_wait<0>();
   }
@@ -172,24 +172,24 @@ __global__ void run_copy(const float* from, float* to, float* seen) {
 
 using namespace calibration;
 
-#define PRODUCT(name, ...) \
+#define GEMM(name, ...) \
   extern "C" int name(void* a, void* b, float* c) { return launch(__VA_ARGS__, a, b, c); }
 
-PRODUCT(mma_f16, warp_product<SM80_16x8x16_F32F16F16F32_TN, half_t>)
-PRODUCT(mma_bf16, warp_product<SM80_16x8x16_F32BF16BF16F32_TN, bfloat16_t>)
-PRODUCT(mma_k8, warp_product<SM80_16x8x8_F32F16F16F32_TN, half_t>)
+GEMM(mma_f16, warp_gemm<SM80_16x8x16_F32F16F16F32_TN, half_t>)
+GEMM(mma_bf16, warp_gemm<SM80_16x8x16_F32BF16BF16F32_TN, bfloat16_t>)
+GEMM(mma_k8, warp_gemm<SM80_16x8x8_F32F16F16F32_TN, half_t>)
 
-PRODUCT(staged_x1, staged_product<SM75_U32x1_LDSM_N, SM90_U32x1_STSM_N, LayoutRight>)
-PRODUCT(staged_x2, staged_product<SM75_U32x2_LDSM_N, SM90_U32x2_STSM_N, LayoutRight>)
-PRODUCT(staged_x4, staged_product<SM75_U32x4_LDSM_N, SM90_U32x4_STSM_N, LayoutRight>)
-PRODUCT(staged_x1_trans, staged_product<SM75_U16x2_LDSM_T, SM90_U16x2_STSM_T, LayoutLeft>)
-PRODUCT(staged_x2_trans, staged_product<SM75_U16x4_LDSM_T, SM90_U16x4_STSM_T, LayoutLeft>)
-PRODUCT(staged_x4_trans, staged_product<SM75_U16x8_LDSM_T, SM90_U16x8_STSM_T, LayoutLeft>)
+GEMM(staged_x1, staged_gemm<SM75_U32x1_LDSM_N, SM90_U32x1_STSM_N, LayoutRight>)
+GEMM(staged_x2, staged_gemm<SM75_U32x2_LDSM_N, SM90_U32x2_STSM_N, LayoutRight>)
+GEMM(staged_x4, staged_gemm<SM75_U32x4_LDSM_N, SM90_U32x4_STSM_N, LayoutRight>)
+GEMM(staged_x1_trans, staged_gemm<SM75_U16x2_LDSM_T, SM90_U16x2_STSM_T, LayoutLeft>)
+GEMM(staged_x2_trans, staged_gemm<SM75_U16x4_LDSM_T, SM90_U16x4_STSM_T, LayoutLeft>)
+GEMM(staged_x4_trans, staged_gemm<SM75_U16x8_LDSM_T, SM90_U16x8_STSM_T, LayoutLeft>)
 
-#define WGMMA(major, swizzle)                               \
-  PRODUCT(wgmma_##major##_##swizzle,                        \
-          warpgroup_product<FromShared<GMMA::Major::major>, \
-                            GMMA::Layout_##major##_##swizzle##_Atom<half_t>, false>)
+#define WGMMA(major, swizzle)                         \
+  GEMM(wgmma_##major##_##swizzle,                     \
+       warpgroup_gemm<FromShared<GMMA::Major::major>, \
+                      GMMA::Layout_##major##_##swizzle##_Atom<half_t>, false>)
 
 WGMMA(K, INTER)
 WGMMA(K, SW32)
@@ -199,8 +199,8 @@ WGMMA(MN, INTER)
 WGMMA(MN, SW32)
 WGMMA(MN, SW64)
 WGMMA(MN, SW128)
-PRODUCT(wgmma_registers,
-        warpgroup_product<FromRegisters<GMMA::Major::MN>, GMMA::Layout_MN_SW128_Atom<half_t>, true>)
+GEMM(wgmma_registers,
+     warpgroup_gemm<FromRegisters<GMMA::Major::MN>, GMMA::Layout_MN_SW128_Atom<half_t>, true>)
 
 #define BOX(name, atom, ...)                                                                      \
   extern "C" int name(half_t* from, half_t* to, half_t* seen) {                                   \

@@ -1,4 +1,4 @@
-"""Calls the kernels of cute_products.cu and cutlass_gemm.cu.
+"""Calls the kernels of cute_gemms.cu and cutlass_gemm.cu.
 
 Each function returns the emulated result, the right one, and the launch.
 """
@@ -7,9 +7,9 @@ import torch
 
 import emulator
 from tests.emulator import cuda_sources
-from tests.emulator.triton_products import operand
+from tests.emulator.triton_gemms import operand
 
-PRODUCTS = [
+GEMMS = [
     *("mma_f16", "mma_bf16", "mma_k8"),
     *(f"staged_x{count}{order}" for count in (1, 2, 4) for order in ("", "_trans")),
     *(f"wgmma_{major}_{s}" for major in ("K", "MN") for s in ("INTER", "SW32", "SW64", "SW128")),
@@ -23,17 +23,17 @@ BOXES = {
 }
 
 
-def product(name):
+def gemm(name):
     dtype = torch.bfloat16 if "bf16" in name else torch.float16
     a, b, c = operand(64, 64, dtype, False), operand(128, 64, dtype, False), torch.zeros(64, 128)
-    return c, a.float() @ b.float().T, _call("cute_products.cu", name, (a, b, c))
+    return c, a.float() @ b.float().T, _call("cute_gemms.cu", name, (a, b, c))
 
 
 def box(name):
     sizes, strides = BOXES[name], (1, 128, 2048, 8192, 32768)
     source = operand(1, 65536, torch.float16, False)
     target, seen = torch.zeros_like(source), source.new_zeros(sizes[::-1])
-    launch = _call("cute_products.cu", name, (source, target, seen))
+    launch = _call("cute_gemms.cu", name, (source, target, seen))
     expected, inside = torch.zeros_like(source), source.as_strided(sizes, strides[: len(sizes)])
     expected.as_strided(sizes, inside.stride()).copy_(inside)
     in_order = inside.permute(*reversed(range(len(sizes))))
@@ -46,7 +46,7 @@ def box(name):
 
 def run_of_bytes(name):
     source, results = torch.arange(256.0), torch.ones(2, 256)
-    launch = _call("cute_products.cu", name, (source, *results))
+    launch = _call("cute_gemms.cu", name, (source, *results))
     return results, torch.stack([source + 1, source]), launch
 
 
@@ -59,7 +59,7 @@ def pingpong(name):
 
 
 KERNELS = {
-    **dict.fromkeys(PRODUCTS, product),
+    **dict.fromkeys(GEMMS, gemm),
     **dict.fromkeys(BOXES, box),
     "run_of_bytes": run_of_bytes,
     "pingpong": pingpong,

@@ -1,6 +1,6 @@
-"""Plain matrix products in Triton. Every layout, descriptor and barrier in them is the compiler's.
+"""Plain GEMMs in Triton. Every layout, descriptor and barrier in them is the compiler's.
 
-The inputs are small integers, so each product is exact and must match torch's to the bit.
+The inputs are small integers, so each GEMM is exact and must match torch's to the bit.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import emulator
 
 
 @triton.jit
-def loaded_product(
+def loaded_gemm(
     a, b, c, depth, a_m, a_k, b_k, b_n, c_m,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, A_IN_REGISTERS: tl.constexpr,
 ):  # fmt: skip
@@ -25,7 +25,7 @@ def loaded_product(
         k = start + tl.arange(0, K)
         left = tl.load(a + rows * a_m + k[None, :] * a_k, k[None, :] < depth, 0)
         right = tl.load(b + k[:, None] * b_k + columns * b_n, k[:, None] < depth, 0)
-        if A_IN_REGISTERS:  # the result of one product is the A of the next
+        if A_IN_REGISTERS:  # the result of one GEMM is the A of the next
             identity = tl.arange(0, K)[:, None] == tl.arange(0, K)[None, :]
             left = tl.dot(left, identity.to(left.dtype)).to(left.dtype)
         total = tl.dot(left, right, total)
@@ -33,7 +33,7 @@ def loaded_product(
 
 
 @triton.jit
-def tma_product(
+def tma_gemm(
     a, b, c, depth,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, ADDS: tl.constexpr,
@@ -50,7 +50,7 @@ def tma_product(
         c.store([row, column], total.to(c.dtype))
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     arch: str
     feed: str  # "loads", "registers" (for A), "tma" or "tma-add"
     dtype: torch.dtype
@@ -78,11 +78,11 @@ class Product(NamedTuple):
             if uses_tma:
                 maps = _descriptor(a, [m, k]), _descriptor(b, [k, n]), _descriptor(c, [m, n])
                 flags = "A" in self.transposed, "B" in self.transposed, self.feed == "tma-add"
-                tma_product[2, 2](*maps, depth, m, n, k, *flags, **options)
+                tma_gemm[2, 2](*maps, depth, m, n, k, *flags, **options)
             else:
                 strides = *a.stride(), *b.stride(), c.stride(0)
                 in_registers = self.feed == "registers"
-                loaded_product[2, 2](a, b, c, depth, *strides, m, n, k, in_registers, **options)
+                loaded_gemm[2, 2](a, b, c, depth, *strides, m, n, k, in_registers, **options)
         return c, expected, gpu.launches[0]
 
 
@@ -101,23 +101,23 @@ def _descriptor(x, box):
 BF16, FP16 = torch.bfloat16, torch.float16
 
 # The tile's extent along an operand's contiguous axis sets its swizzle: 16, 32 or 64 elements.
-PRODUCTS = [
-    Product("sm_80", "loads", BF16, (64, 64, 32)),
-    Product("sm_80", "loads", FP16, (64, 32, 64), "AB"),
-    Product("sm_80", "loads", FP16, (16, 16, 16), "B", warps=2, stages=1),
-    Product("sm_80", "loads", BF16, (16, 32, 16), "A", stages=1),
-    Product("sm_80", "registers", BF16, (64, 32, 32), "B"),
-    Product("sm_89", "registers", FP16, (32, 64, 32), warps=2),
-    Product("sm_90", "loads", BF16, (64, 128, 64)),
-    Product("sm_90", "loads", FP16, (128, 64, 64), "AB", warps=8),
-    Product("sm_90", "loads", FP16, (64, 32, 32), stages=1),
-    Product("sm_90", "loads", BF16, (64, 64, 32), "B"),
-    Product("sm_90", "loads", BF16, (64, 16, 16), "A"),
-    Product("sm_90", "loads", FP16, (64, 32, 16), "B"),
-    Product("sm_90", "registers", BF16, (64, 64, 64)),
-    Product("sm_90", "registers", FP16, (64, 128, 32), "B"),
-    Product("sm_90", "tma", BF16, (128, 128, 64), "B", warps=8),
-    Product("sm_90", "tma", FP16, (64, 32, 32), "A"),
-    Product("sm_90", "tma", BF16, (64, 16, 16)),
-    Product("sm_90", "tma-add", FP16, (64, 64, 64), "AB"),
+GEMMS = [
+    Gemm("sm_80", "loads", BF16, (64, 64, 32)),
+    Gemm("sm_80", "loads", FP16, (64, 32, 64), "AB"),
+    Gemm("sm_80", "loads", FP16, (16, 16, 16), "B", warps=2, stages=1),
+    Gemm("sm_80", "loads", BF16, (16, 32, 16), "A", stages=1),
+    Gemm("sm_80", "registers", BF16, (64, 32, 32), "B"),
+    Gemm("sm_89", "registers", FP16, (32, 64, 32), warps=2),
+    Gemm("sm_90", "loads", BF16, (64, 128, 64)),
+    Gemm("sm_90", "loads", FP16, (128, 64, 64), "AB", warps=8),
+    Gemm("sm_90", "loads", FP16, (64, 32, 32), stages=1),
+    Gemm("sm_90", "loads", BF16, (64, 64, 32), "B"),
+    Gemm("sm_90", "loads", BF16, (64, 16, 16), "A"),
+    Gemm("sm_90", "loads", FP16, (64, 32, 16), "B"),
+    Gemm("sm_90", "registers", BF16, (64, 64, 64)),
+    Gemm("sm_90", "registers", FP16, (64, 128, 32), "B"),
+    Gemm("sm_90", "tma", BF16, (128, 128, 64), "B", warps=8),
+    Gemm("sm_90", "tma", FP16, (64, 32, 32), "A"),
+    Gemm("sm_90", "tma", BF16, (64, 16, 16)),
+    Gemm("sm_90", "tma-add", FP16, (64, 64, 64), "AB"),
 ]

@@ -1,13 +1,24 @@
-"""Every private name of torch that packattn relies on. One that has gone fails the import."""
+"""Every private detail of torch that packattn relies on. A name that has gone fails the import.
+
+How checkpointing works inside is more than a name, so `check_checkpointing` tries it out.
+"""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import checkpoint
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def lookup(path: str) -> Any:
@@ -35,3 +46,150 @@ cpu_flash_backward: Callable[..., tuple[Tensor, Tensor, Tensor]] = lookup(
 
 if torch.backends.cuda.is_built():
     current_raw_stream: Callable[[int], int] = lookup("_C._cuda_getCurrentRawStream")
+
+# `torch.compiler.disable`, but it imports Dynamo only at the first call, since that takes seconds.
+disable_dynamo: Callable[[_Function], _Function] = lookup("_disable_dynamo")
+
+# The fused kernels behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+fused_attention_layers = (
+    lookup("_native_multi_head_attention"),
+    lookup("_transformer_encoder_layer_fwd"),
+)
+
+_graph_task_id: Callable[[], int] = lookup("_C._current_graph_task_id")
+
+
+def in_backward() -> bool:
+    return _graph_task_id() >= 0
+
+
+# A module's forward hooks.
+
+_global_pre_hooks: dict[int, Any] = lookup("nn.modules.module._global_forward_pre_hooks")
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(_global_pre_hooks or _hook_table(module, "_forward_pre_hooks"))
+
+
+def remove_forward_hooks(module: nn.Module, functions: Collection[object]) -> None:
+    """For hooks that have no handle, because they came from a pickle."""
+    for name, flags in (
+        ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+        ("_forward_hooks", "_forward_hooks_always_called"),
+    ):
+        hooks = _hook_table(module, name)
+        for key in [key for key, hook in hooks.items() if hook in functions]:
+            del hooks[key]
+            _hook_table(module, flags).pop(key, None)
+
+
+def _hook_table(module: nn.Module, name: str) -> dict[int, Any]:
+    table: dict[int, Any] | None = vars(module).get(name)
+    if table is None:
+        raise _changed(f"a module should keep hooks in `{name}`")
+    return table
+
+
+# The checkpointed regions that are open. torch has no public way to ask.
+
+_top_saved_tensor_hooks = lookup("_C._autograd._top_saved_tensors_default_hooks")
+_pop_saved_tensor_hooks = lookup("_C._autograd._pop_saved_tensors_default_hooks")
+_push_saved_tensor_hooks = lookup("_C._autograd._push_saved_tensors_default_hooks")
+_FUNCTION_APPLY = lookup("autograd.Function.apply.__code__")
+
+
+def active_pack_hooks() -> list[object]:
+    """Of every open `saved_tensors_hooks`. Only the top can be read, so pop all and push back."""
+    pairs = []
+    while (top := _top_saved_tensor_hooks(True)) is not None:
+        pairs.append(top)
+        _pop_saved_tensor_hooks()
+    for pack, unpack in reversed(pairs):
+        _push_saved_tensor_hooks(pack, unpack)
+    return [pack for pack, _ in pairs]
+
+
+def is_save_on_cpu(pack_hook: object) -> bool:
+    return getattr(pack_hook, "__qualname__", "").startswith("save_on_cpu.")
+
+
+def wrap_recomputation(
+    pack_hook: object, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> bool:
+    """Wraps what a non-reentrant checkpoint will run again. False if the hook is not of one."""
+    if not (
+        inspect.isfunction(pack_hook) and pack_hook.__qualname__.startswith("_checkpoint_hook.")
+    ):
+        return False
+    region: Any = inspect.getclosurevars(pack_hook).nonlocals.get("frame")
+    if not hasattr(region, "recompute_fn"):
+        return False
+    region.recompute_fn = wrap(region.recompute_fn)
+    return True
+
+
+def running_autograd_functions() -> list[object]:
+    """The `ctx` of each `autograd.Function` whose forward is running; its class if it has none."""
+    found: list[object] = []
+    frame = inspect.currentframe()
+    while frame is not None and (caller := frame.f_back) is not None:
+        if caller.f_code is _FUNCTION_APPLY:
+            found.append(_ctx_of(frame) or caller.f_locals["cls"])
+        frame = caller
+    return found
+
+
+def _ctx_of(forward: FrameType) -> BackwardCFunction | None:
+    names, rest, _, values = inspect.getargvalues(forward)
+    arguments = [*(values.get(name) for name in names), *values.get(rest or "", ())]
+    return arguments[0] if arguments and isinstance(arguments[0], BackwardCFunction) else None
+
+
+@functools.cache
+def check_checkpointing() -> None:
+    """Raises unless the functions above find a real checkpoint of each kind.
+
+    One that went unnoticed would give wrong gradients and no error. The trial has a thread of its
+    own, where none of the caller's modes, hooks or checkpoints is active.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_try_checkpointing).result()
+
+
+def _try_checkpointing() -> None:
+    contexts: list[object] = []
+    recomputed: list[bool] = []
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            recomputed.append(True)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    class Trial(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            contexts.extend(running_autograd_functions())
+            ctx.save_for_backward(x)
+            return x.clone()
+
+    def region(x: Tensor) -> Any:
+        for hook in active_pack_hooks():
+            wrap_recomputation(hook, noting)
+        return Trial.apply(x)  # type: ignore[no-untyped-call]
+
+    x = torch.zeros(1, device="cpu", requires_grad=True)
+    ctx = checkpoint(region, x, use_reentrant=False, preserve_rng_state=False).grad_fn
+    if contexts != [ctx]:
+        raise _changed("`autograd.Function.apply` should call `forward(ctx, ...)` from Python")
+    if not (ctx.saved_tensors and recomputed):  # reading a saved tensor runs the region again
+        raise _changed("a checkpoint's pack hook should hold `frame.recompute_fn` in its closure")
+
+
+def _changed(detail: str) -> RuntimeError:
+    return RuntimeError(
+        f"packattn relies on a private detail that is different in torch {torch.__version__}: "
+        f"{detail}. Upgrade packattn, or use an earlier torch"
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,19 +26,22 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name. With `cu_seqlens`, tokens attend within their documents only.
 
-    The inputs are then `[batch, heads, length, dim]`, and are read in place. Offsets index the
+    The inputs are then `[batch, heads, length, head_dim]`, and are read in place. Offsets index the
     flattened `batch * length`, and no document may cross the end of a row.
     """
-    function = F.scaled_dot_product_attention
-    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    options: dict[str, Any] = {
+        "attn_mask": attn_mask,
+        "dropout_p": dropout_p,
+        "is_causal": is_causal,
+        "scale": scale,
+        "enable_gqa": enable_gqa,
+    }
     if cu_seqlens is None:
-        return function(*arguments, scale=scale, enable_gqa=enable_gqa)
-    return within_documents(cu_seqlens, "auto", *arguments, scale=scale, enable_gqa=enable_gqa)
+        return F.scaled_dot_product_attention(query, key, value, **options)
+    return within_documents(query, key, value, **options, cu_seqlens=cu_seqlens, backend="auto")
 
 
 def within_documents(
-    cu_seqlens: Boundaries,
-    backend: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -46,13 +51,16 @@ def within_documents(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    cu_seqlens: Boundaries,
+    backend: str,
 ) -> Tensor:
+    """Takes torch's arguments in torch's order, because `packed` passes a model's call on."""
     if attn_mask is not None:
         raise ValueError(
             "attn_mask cannot be combined with packed documents. Pass None, with is_causal=True "
             "for a causal mask, and mark any padding in the Layout"
         )
-    check_rank({"query": query, "key": key, "value": value}, 4, "[batch, heads, length, dim]")
+    check_rank({"query": query, "key": key, "value": value}, 4, "[batch, heads, length, head_dim]")
     batch, heads, length, _ = query.shape
     for name, x in ("key", key), ("value", value):
         if x.shape[2] != length or x.shape[0] not in (1, batch):

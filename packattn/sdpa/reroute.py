@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from packattn import api
+from packattn import api, torch_private
 from packattn.layout import Boundaries, Layout, segments_of
 from packattn.sdpa import checkpoints
 from packattn.sdpa.function import within_documents
@@ -23,12 +23,8 @@ _SDPA = (
     torch.ops.aten.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default,
 )
-# A mode sees these whole, and not the attention inside them.
-_OPAQUE = (
-    F.multi_head_attention_forward,
-    torch._native_multi_head_attention,
-    torch._transformer_encoder_layer_fwd,
-)
+# A `TorchFunctionMode` sees a call of one of these, but not the attention inside it.
+_OPAQUE = (F.multi_head_attention_forward, *torch_private.fused_attention_layers)
 
 
 @contextmanager
@@ -45,7 +41,7 @@ def packed(layout: Boundaries, *, backend: str = "auto") -> Iterator[None]:
     api.check_backend(backend)
     if not isinstance(layout, Layout):
         layout = Layout.from_cu_seqlens(layout)
-    with _Reroute(layout, backend) as mode:
+    with _RerouteMode(layout, backend) as mode:
         yield
     if not mode.rerouted:
         raise RuntimeError(
@@ -55,7 +51,7 @@ def packed(layout: Boundaries, *, backend: str = "auto") -> Iterator[None]:
         )
 
 
-class _Reroute(TorchFunctionMode):
+class _RerouteMode(TorchFunctionMode):
     def __init__(self, layout: Layout, backend: str) -> None:
         super().__init__()
         self.layout = layout
@@ -83,18 +79,18 @@ class _Reroute(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     # Compiled code would skip the search for checkpoints, and be recomputed without the layout.
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @torch_private.disable_dynamo
     def _attend(self, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.layout = layout = self.layout.to(query.device)
         backend = self.backend
         for region in checkpoints.open_regions():
             if region not in self.handled:
-                checkpoints.recompute_within(region, lambda: _Reroute(layout, backend))
+                checkpoints.recompute_within(region, lambda: _RerouteMode(layout, backend))
                 self.handled.add(region)
         if query.ndim == 4:
             self._check_tokens(query.shape[0] * query.shape[2])
         self.rerouted = True
-        return within_documents(layout, backend, query, *args, **kwargs)
+        return within_documents(query, *args, **kwargs, cu_seqlens=layout, backend=backend)
 
     def _check_tokens(self, tokens: int) -> None:
         if self.tokens not in (None, tokens):

@@ -78,7 +78,7 @@ class TestFunction:
             ({"cu_seqlens": [0, 5, 16]}, r"cross the end of a row.*cu_seqlens\[1\] is 5"),
             ({"key": torch.zeros(2, 4, 9, 16)}, "key must have the batch and length"),
             ({"key": torch.zeros(2, 2, 8, 16)}, "enable_gqa"),
-            ({"query": torch.zeros(4, 8, 16)}, r"query must be \[batch, heads, length, dim\]"),
+            ({"query": torch.zeros(4, 8, 16)}, r"query must be \[batch, heads, length, head_dim\]"),
         ],
     )
     def test_refusals(self, change, message):

@@ -1,4 +1,6 @@
-"""Supervised fine-tuning with TRL, packed, with LoRA. Two lines are packattn's.
+"""Supervised fine-tuning with TRL, packed, with LoRA.
+
+packattn needs only its import and `attn_implementation`. The call of `verify` is optional.
 
 python -m examples.sft [MODEL]
 """

@@ -1,10 +1,18 @@
 """Importing this makes `attn_implementation="packattn"` work in transformers.
 
-hooks.py       see each forward's arguments, which neither registry does
-boundaries.py  turns those arguments into one `Layout`
-masks.py       the mask function: hands that layout to every layer, in place of a mask
-attention.py   the attention function
-refusals.py    models that would mix documents whatever attention does
+registration.py          everything that the import changes in transformers
+implementations.py       the names of the attention, which carry `backend` and `deterministic`
+forward.py               what runs before and after one call of a packattn model
+model_call.py            the record of that call, which the mask and attention functions read
+batch.py                 finds the documents in the call's arguments
+cache.py                 when a KV cache may be used
+quirks.py                models that need a refusal or a correction
+refusals.py              the error for what packattn cannot run correctly
+masks.py                 the mask function: hands each layer the documents, in place of a mask
+attention.py             the attention function
+trainer.py               `PackedTrainer`
+transformers_private.py  the private details of transformers that the others depend on
+hooks.py                 two names that old pickles refer to
 """
 
 from __future__ import annotations
@@ -12,23 +20,22 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 try:
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface  # noqa: F401
 except ImportError as error:
     raise ImportError(
         "packattn.hf needs transformers 5.17 or later: install it, or the `hf` extra"
     ) from error
 
-from packattn.hf import attention, hooks, masks
+from packattn.hf import registration
+from packattn.hf.implementations import implementation
 from packattn.hf.refusals import UnsupportedError
 
 if TYPE_CHECKING:
     from packattn.hf.trainer import PackedTrainer
 
-__all__ = ["PackedTrainer", "UnsupportedError"]
+__all__ = ["PackedTrainer", "UnsupportedError", "implementation"]
 
-AttentionInterface.register(hooks.NAME, attention.attend)
-AttentionMaskInterface.register(hooks.NAME, masks.make_mask)
-hooks.install()
+registration.register()
 
 
 def __getattr__(name: str) -> Any:

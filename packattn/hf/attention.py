@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from packattn import api, parallel
-from packattn.hf import hooks
+from packattn import api, parallel, torch_private
+from packattn.hf import model_call
 from packattn.hf.masks import PackedMask
 from packattn.hf.refusals import refuse
 
-# Models pass their own arguments down to every layer. These do not bear on attention, or the hooks
-# have read them already. Any other is refused.
+# Models pass their own keywords down to every layer. These either do not affect attention, or were
+# read when the model was called. Any other is refused.
 _HARMLESS = frozenset(
     {
         *("position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_token_type_ids"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-        *("cache", "past_key_values", "use_cache", "deterministic"),
+        *("cache", "past_key_values", "use_cache"),
         *("labels", "shift_labels", "targets_in_document", "num_items_in_batch", "logits_to_keep"),
         *("output_hidden_states", "output_router_logits", "return_dict"),
     }
 )
 
 
-def attend(
+def with_options(*, backend: str, deterministic: bool) -> Callable[..., tuple[Tensor, None]]:
+    """The function to register for one of packattn's `attn_implementation` names."""
+
+    def attention_function(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        # transformers passes this keyword on for flash-attn. True is honoured. False changes
+        # nothing, because ModernBERT passes it when the user has made no choice.
+        demanded = bool(kwargs.pop("deterministic", False))
+        choices = {"backend": backend, "deterministic": deterministic or demanded}
+        return _attend(choices, *args, **kwargs), None
+
+    return attention_function
+
+
+def _attend(
+    choices: dict[str, Any],
+    /,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -40,14 +56,14 @@ def attend(
     s_aux: Tensor | None = None,
     output_attentions: bool | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """From `[rows, heads, length, dim]` to `[rows, length, heads, dim]`, with no host sync."""
+) -> Tensor:
+    """From `[rows, heads, length, head_dim]` to `[rows, length, heads, head_dim]`. No host sync."""
     for name, given in others.items():
         if given is not None and name not in _HARMLESS:
             raise refuse(module, f"attention was given {name!r}, which packattn cannot honour")
     if output_attentions:
         raise refuse(module, 'attention weights are never formed; output_attentions needs "eager"')
-    hooks.note_attention()
+    model_call.note_attention()
     options: dict[str, Any] = {
         "scale": scaling,
         "softcap": softcap,
@@ -56,76 +72,43 @@ def attend(
     }
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if isinstance(attention_mask, PackedMask):
-        _check_agreement(module, attention_mask, q, k, is_causal, sliding_window)
-        return _attend_documents(q, k, v, attention_mask, options), None
+        if not tuple(q.shape[:2]) == tuple(k.shape[:2]) == attention_mask.batch_shape:
+            raise refuse(module, "it attends over other tokens than those the model was given")
+        _check_keywords(module, attention_mask, is_causal, sliding_window)
+        return _attend_documents(q, k, v, attention_mask, options | choices)
 
     _check_rows_are_whole(module, attention_mask)
     if attention_mask is not None:
-        return _attend_masked(
-            query, key, value, attention_mask, scaling, softcap, s_aux, dropout
-        ), None
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
-    q = q.expand(len(k), -1, -1, -1)
-    rows = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
-    keys = None if k.shape[1] == q.shape[1] else rows * k.shape[1]
-    options |= {"cu_seqlens_k": keys, "causal": causal, "window": window}
-    return api.run(q, k, v, rows * q.shape[1], **options)[0], None
+        return _attend_masked(query, key, value, attention_mask, **options)
+    options["causal"] = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    options["window"] = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+    return _attend_rows(q, k, v, options | choices)
 
 
 def _attend_documents(
     q: Tensor, k: Tensor, v: Tensor, mask: PackedMask, options: dict[str, Any]
 ) -> Tensor:
-    layout, kept = mask.documents.layout, mask.documents.kept
-    window = None if mask.reach < 0 else (mask.reach, mask.reach)
+    layout, real = mask.documents.layout, mask.documents.real_indices
+    window = None if mask.window is None else (mask.window, mask.window)
     options = options | {"causal": mask.causal, "window": window}
     if isinstance(layout, parallel.SplitLayout):
         out: Tensor = parallel.attention(q[0], k[0], v[0], layout, **options)
         return out[None]
-    if kept is None:
+    if real is None:
         return api.run(q, k, v, layout, **options)[0]
-    kept = kept.to(q.device)
-    rows = q.shape[:2]
-    q, k, v = (x.flatten(0, 1)[kept] for x in (q, k, v))
+    real, batch_shape = real.to(q.device), q.shape[:2]
+    q, k, v = (x.flatten(0, 1)[real] for x in (q, k, v))
     out = api.run(q, k, v, layout, **options)[0]
-    whole = out.new_zeros(rows.numel(), *out.shape[1:]).index_copy(0, kept, out)
-    return whole.view(*rows, *out.shape[1:])
+    padded = out.new_zeros(batch_shape.numel(), *out.shape[1:]).index_copy(0, real, out)
+    return padded.view(*batch_shape, *out.shape[1:])
 
 
-def _check_agreement(
-    module: nn.Module,
-    mask: PackedMask,
-    q: Tensor,
-    k: Tensor,
-    is_causal: bool | None,
-    sliding_window: int | None,
-) -> None:
-    """The mask decides, as for "eager". Flash kernels go by the keywords, so those must agree."""
-    if not tuple(q.shape[:2]) == tuple(k.shape[:2]) == mask.shape_of_batch:
-        raise refuse(module, "it attends over other tokens than those the model was given")
-    if is_causal is not None and is_causal != mask.causal:
-        raise refuse(module, f"is_causal={is_causal} contradicts the model's own mask")
-    if sliding_window and mask.reach < 0 and sliding_window < q.shape[1]:
-        raise refuse(
-            module, f"sliding_window={sliding_window} is missing from the model's own mask"
-        )
-
-
-def _check_rows_are_whole(module: nn.Module, mask: Tensor | None) -> None:
-    """A layer that got no `PackedMask` knows nothing of documents, so there must be none."""
-    forward = hooks.running.forward
-    if forward is None:
-        if torch._C._current_graph_task_id() < 0:  # a recomputation was checked the first time
-            raise refuse(
-                module,
-                "the model's hooks did not run, so its boundaries are unknown. Call model(...), "
-                "not model.forward(...) or a single layer",
-            )
-    elif forward.documents is not None and forward.covers(getattr(module, "config", None)):
-        if mask is not None:
-            raise refuse(forward.model, "it builds an attention mask of its own")
-        if forward.documents.packed or forward.documents.padded:
-            raise refuse(forward.model, "it does not hand its mask to attention")
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """With no mask, each row is one document."""
+    q = q.expand(len(k), -1, -1, -1)
+    rows = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
+    cu_seqlens_k = None if k.shape[1] == q.shape[1] else rows * k.shape[1]
+    return api.run(q, k, v, rows * q.shape[1], cu_seqlens_k=cu_seqlens_k, **options)[0]
 
 
 def _attend_masked(
@@ -133,16 +116,18 @@ def _attend_masked(
     key: Tensor,
     value: Tensor,
     mask: Tensor,
+    *,
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
-    dropout: float,
+    dropout_p: float,
 ) -> Tensor:
-    """A few queries over a cache, under transformers' own mask. There is nothing to pack."""
+    """Under a dense mask from transformers, as in decoding. Nothing is packed, so torch runs it."""
     mask = mask[..., : key.shape[2]]
     if softcap is None and sinks is None:
+        gqa = key.shape[1] != query.shape[1]
         out = F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
+            query, key, value, attn_mask=mask, dropout_p=dropout_p, scale=scale, enable_gqa=gqa
         )
         return out.transpose(1, 2).contiguous()
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -153,5 +138,34 @@ def _attend_masked(
     scores = scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-    weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], dropout)
-    return (weights.to(value.dtype) @ value).transpose(1, 2).contiguous()
+    p = F.dropout(scores.softmax(-1)[..., : key.shape[2]], dropout_p)
+    return (p.to(value.dtype) @ value).transpose(1, 2).contiguous()
+
+
+def _check_keywords(
+    module: nn.Module, mask: PackedMask, is_causal: bool | None, sliding_window: int | None
+) -> None:
+    """Eager attention follows the mask and flash-attn these keywords, so the two must agree."""
+    if is_causal is not None and is_causal != mask.causal:
+        raise refuse(module, f"is_causal={is_causal} contradicts the model's own mask")
+    if sliding_window and mask.window is None and sliding_window < mask.batch_shape[1]:
+        raise refuse(
+            module, f"sliding_window={sliding_window} is missing from the model's own mask"
+        )
+
+
+def _check_rows_are_whole(module: nn.Module, mask: Tensor | None) -> None:
+    """A layer that got no `PackedMask` cannot keep documents apart, so a row must hold just one."""
+    call = model_call.current()
+    if call is None:
+        if not torch_private.in_backward():  # a checkpointed layer was checked in its forward
+            raise refuse(
+                module,
+                "the model's arguments were not seen, so its boundaries are unknown. Call "
+                "model(...), not model.forward(...) or a single layer",
+            )
+    elif call.documents is not None and call.covers(getattr(module, "config", None)):
+        if mask is not None:
+            raise refuse(call.model, "it builds an attention mask of its own")
+        if call.documents.packed or call.documents.padded:
+            raise refuse(call.model, "it does not hand its mask to attention")

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from packattn.hf.hooks import NAME
+from packattn.hf import transformers_private
+from packattn.hf.implementations import NAME, uses_packattn
 from packattn.packing import Collator, PackedBatchSampler, StepLoss
 from packattn.packing.examples import IGNORE, TOKEN_COLUMNS, Example
 from packattn.packing.loss import Average
@@ -26,7 +27,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     """Trains a causal language model on packs. It takes `Trainer`'s arguments, and these.
 
     `per_device_train_batch_size` counts packs, which are joined into one row with no padding.
-    Evaluation is not packed, so `compute_metrics` sees a row for each example, as it always has.
+    Evaluation is not packed, so `compute_metrics` sees a row for each example, as with `Trainer`.
 
     Args:
         capacity: The most tokens in a pack.
@@ -50,8 +51,10 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         self._capacity = check_integer(capacity, "capacity")
         self._average, self._overlong = average, overlong
         self._step_loss: StepLoss | None = None
-        self.data_collator = _one_example_to_a_row
+        self.data_collator = _collate_padded
         self.model_accepts_loss_kwargs = True  # which tells `Trainer` not to rescale the loss
+        # `remove_unused_columns` would drop the loss masks and the boundaries.
+        transformers_private.keep_dataset_columns(self, [*TOKEN_COLUMNS, "seq_lengths"])
         self._check_arguments()
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -65,7 +68,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             rank=args.process_index,
             world_size=args.world_size,
             seed=args.seed if args.data_seed is None else args.data_seed,
-            rows=self._train_batch_size,
+            rows=transformers_private.train_batch_size(self),
             overlong=self._overlong,
         )
         if sampler.packs.lost_tokens:
@@ -76,7 +79,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             )
         overlong: Any = "truncate" if self._overlong == "truncate" else "error"
         workers = args.dataloader_num_workers
-        return _Loader(
+        return _EpochDataLoader(
             dataset,
             batch_sampler=sampler,
             collate_fn=Collator(self._capacity, overlong=overlong, targets="next_token"),
@@ -107,25 +110,21 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         arguments = {key: value for key, value in inputs.items() if key != "labels"}
         outputs = model(**arguments, use_cache=False)
         loss = self._step_loss(outputs["logits"], inputs)
-        if (balance := outputs.get("aux_loss")) is not None:  # of a mixture of experts
+        if (aux_loss := outputs.get("aux_loss")) is not None:  # an MoE's load-balancing loss
             weight = self.model.config.get_text_config().router_aux_loss_coef
-            loss = loss + weight * balance / self.current_gradient_accumulation_steps
+            loss = loss + weight * aux_loss / self.current_gradient_accumulation_steps
         return (loss, outputs) if return_outputs else loss
-
-    def _set_signature_columns_if_needed(self) -> None:
-        """`remove_unused_columns` would take the loss masks and boundaries."""
-        self._signature_columns = [*TOKEN_COLUMNS, "seq_lengths"]
 
     def _check_arguments(self) -> None:
         args, config = self.args, self.model.config.get_text_config()
-        if config._attn_implementation != NAME:
+        if not uses_packattn(config):
             raise ValueError(
                 f'PackedTrainer needs attn_implementation="{NAME}"; '
-                f'"{config._attn_implementation}" may let documents mix'
+                f'"{transformers_private.attn_implementation_of(config)}" may let documents mix'
             )
         if not self.model.can_generate():
             raise ValueError("PackedTrainer trains causal language models only")
-        plan = getattr(self.accelerator, "parallelism_config", None)
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
         conflicts = {
             "compute_loss_func": self.compute_loss_func is not None,
             "label_smoothing_factor": args.label_smoothing_factor != 0,
@@ -133,13 +132,15 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             "train_sampling_strategy": args.train_sampling_strategy != "random",
             "DataParallel (launch with torchrun)": args.n_gpu > 1,
             "tensor or context parallelism": self.get_tp_size() > 1
-            or (plan is not None and plan.non_data_parallel_size > 1),
+            or (parallelism is not None and parallelism.non_data_parallel_size > 1),
         }
         if found := [name for name, conflict in conflicts.items() if conflict]:
             raise ValueError(f"PackedTrainer cannot honour {', '.join(found)}")
 
 
-class _Loader(DataLoader[Any]):
+class _EpochDataLoader(DataLoader[Any]):
+    """`Trainer` tells the loader the epoch, and the sampler needs it to pack anew."""
+
     def set_epoch(self, epoch: int) -> None:
         assert isinstance(self.batch_sampler, PackedBatchSampler)
         self.batch_sampler.set_epoch(epoch)
@@ -156,7 +157,8 @@ def _lengths(dataset: Any) -> Any:
     return [len(Example(dataset[i], f"example {i}").ids) for i in range(len(dataset))]
 
 
-def _one_example_to_a_row(examples: list[Any]) -> dict[str, Any]:
+def _collate_padded(examples: list[Any]) -> dict[str, Any]:
+    """For evaluation: one example in each row."""
     collate = Collator(targets="next_token")
     rows = [collate([example]) for example in examples]
     padding = {"input_ids": 0, "labels": IGNORE, "position_ids": 0, "seq_idx": -1}

@@ -6,7 +6,10 @@ a model are skipped. The test of the names in the pickles never is.
 """
 
 import io
+import pickle
 import pkgutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -41,8 +44,22 @@ def test_every_name_of_ours_in_the_pickle_exists(release, attention):
     path = release / f"model-{attention}.pt"
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     found = [pkgutil.resolve_name(name) for name in names if name.startswith("packattn.")]
+    assert found
     assert all(map(callable, found))
-    assert found or attention == "sdpa"
+
+
+def test_an_sdpa_model_that_is_saved_again_no_longer_needs_packattn(release, each_alone):
+    assert b"packattn" not in pickle.dumps(load(release / "model-sdpa.pt"))
+
+
+@pytest.mark.slow
+def test_loading_a_model_is_enough_to_import_packattn(release, each_alone):
+    script = """
+import sys, torch
+model = torch.load(sys.argv[1], weights_only=False)
+assert sys.modules["packattn"].verify(model).ok
+"""
+    subprocess.run([sys.executable, "-c", script, release / "model-packattn.pt"], check=True)
 
 
 @pytest.mark.parametrize(

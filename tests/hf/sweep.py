@@ -2,7 +2,7 @@
 
     python -m tests.hf.sweep [TYPE ...] [--write]
 
-`--write` updates packattn/hf/checked.txt and the table in docs/transformers.md.
+`--write` updates packattn/hf/checked.txt and the results at the end of docs/transformers.md.
 """
 
 import argparse
@@ -20,11 +20,13 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
+from packattn import tables
 from packattn.hf import UnsupportedError
 from packattn.packing import Collator
 from tests.hf import tiny
 
 ROOT = Path(__file__).parents[2]
+LISTING, PAGE = ROOT / "packattn/hf/checked.txt", ROOT / "docs/transformers.md"
 TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "modernbert"})
 MATCHES, WRONG, UNBUILT = "Matches", "SILENTLY WRONG", "Not checked: does not build tiny"
 REASONS = {
@@ -85,17 +87,38 @@ def judge(model_type):
     return failure or (MATCHES, "")
 
 
-def write(verdicts):
-    listing = ROOT / "packattn/hf/checked.txt"
-    listing.write_text("\n".join([listing.read_text().split("\n")[0], *verdicts[MATCHES], ""]))
-    rows = [
-        f"| {verdict} | {len(types)} | {', '.join(types)} |"
-        for verdict, types in sorted(verdicts.items(), key=lambda pair: (pair[0] == UNBUILT, pair))
+def results(verdicts, version):
+    """The end of the page: a count of each verdict, and then its model types."""
+    order = sorted(verdicts, key=lambda verdict: (verdict == UNBUILT, verdict))
+    counts = [[verdict, str(len(verdicts[verdict]))] for verdict in order]
+    parts = [tables.markdown([[f"With transformers {version}", "Model types"], *counts])]
+    parts += [
+        f"### {verdict}\n\n```text\n{in_columns(verdicts[verdict])}\n```" for verdict in order
     ]
-    header = f"| With transformers {transformers.__version__} | Count | Model types |"
-    page = ROOT / "docs/transformers.md"
-    table = "\n".join([header, "|---|---|---|", *rows, ""])
-    page.write_text(re.sub(r"\| With transformers .*\n(\|.*\n)*", table, page.read_text()))
+    return "\n\n".join(parts) + "\n"
+
+
+def in_columns(names, columns=4):
+    """In order down each column, as `ls` prints them."""
+    height = -(-len(names) // columns)
+    return tables.aligned([names[row::height] for row in range(height)], left=columns)
+
+
+def read_page():
+    """The model types under each verdict, as `results` wrote them."""
+    lists = re.findall(r"^### ([^\n]*)\n\n```text\n(.*?)```", PAGE.read_text(), re.S | re.M)
+    return defaultdict(list, {verdict: sorted(names.split()) for verdict, names in lists})
+
+
+def version_on_page():
+    return re.search(r"\| With transformers (\S+)", PAGE.read_text())[1]
+
+
+def write(verdicts):
+    comment = LISTING.read_text().splitlines()[0]
+    LISTING.write_text("\n".join([comment, *verdicts[MATCHES], ""]))
+    prose = PAGE.read_text().partition("| With transformers ")[0]
+    PAGE.write_text(prose + results(verdicts, transformers.__version__))
 
 
 def main():

@@ -1,9 +1,5 @@
 """The oracle is always each document run alone, with "eager"."""
 
-import copy
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -186,67 +182,16 @@ def test_no_layer_reads_a_tensor_on_the_host(keys):
 
 
 @pytest.mark.slow
-def test_a_whole_model_compiles():
-    model, eager = pair()
-    compiled = torch.compile(model, backend="eager")
-    for order in (DOCUMENTS, DOCUMENTS[::-1]):
-        assert_close(compiled(**Collator()(order)).logits[0], tiny.alone(eager, order))
-    torch.compiler.reset()
-
-
-@pytest.mark.slow
-def test_the_hooks_break_no_graph_for_other_attention():
-    model, ids = tiny.model("llama", "sdpa"), DOCUMENTS[0][None]
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert_close(compiled(ids, use_cache=False).logits, model(ids).logits)
-    torch.compiler.reset()
-
-
-def test_a_copy_of_a_model_is_hooked_once():
-    model, eager = pair()
-    twin = copy.deepcopy(model)
-    twin.lm_head = copy.deepcopy(twin.lm_head)
-    assert len(twin._forward_pre_hooks) == 1
-    assert_close(twin(**flat("position_ids")).logits[0], tiny.alone(eager, DOCUMENTS))
-
-
-def test_switching_an_existing_model():
-    model, eager = tiny.model("llama", "sdpa"), tiny.model("llama", "eager")
-    model.set_attn_implementation("packattn")
-    assert_close(model(**flat("position_ids")).logits[0], tiny.alone(eager, DOCUMENTS))
-
-
-def test_an_interrupted_forward_leaves_no_boundaries_behind():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    model, eager = pair()
-    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(**flat("position_ids"))
-    assert_close(model.model(**flat())[0], eager.model(**flat())[0])
-
-
-@pytest.mark.slow
-def test_a_model_built_before_the_import():
-    script = """
-import packattn, transformers
-sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=4, **sizes))
-assert not packattn.verify(model).ok
-import packattn.hf
-model.set_attn_implementation("packattn")
-assert packattn.verify(model).ok
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sweep.TYPES)
 def test_no_model_is_silently_wrong(name):
     verdict, detail = sweep.judge(name)
     assert verdict != sweep.WRONG, detail
-    listed = (sweep.ROOT / "packattn/hf/checked.txt").read_text().splitlines()
-    table = (sweep.ROOT / "docs/transformers.md").read_text()
-    if f"With transformers {transformers.__version__} " in table:
-        assert (name in listed) == (verdict == sweep.MATCHES), detail
+    if f"With transformers {transformers.__version__} " in sweep.PAGE.read_text():
+        assert name in sweep.read_page()[verdict], detail
+
+
+def test_the_page_lists_the_types_that_give_no_warning():
+    verdicts = sweep.read_page()
+    assert verdicts[sweep.MATCHES] == sweep.LISTING.read_text().splitlines()[1:]
+    assert sweep.PAGE.read_text().endswith(sweep.results(verdicts, sweep.version_on_page()))

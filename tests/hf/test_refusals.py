@@ -4,7 +4,7 @@ import transformers
 from transformers import masking_utils
 
 from packattn import Layout
-from packattn.hf import UnsupportedError, refusals
+from packattn.hf import UnsupportedError, quirks
 from packattn.packing import Collator
 from tests.hf import tiny
 
@@ -54,9 +54,10 @@ def test_models(name, changes, reason):
 )
 def test_calls(arguments, reason):
     model = tiny.model("llama")
+    before = model(IDS).logits
     with pytest.raises((ValueError, TypeError), match=reason):
         model(IDS, **arguments)
-    assert model(IDS).logits.isfinite().all()
+    assert torch.equal(model(IDS).logits, before)
 
 
 @pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function", "block_sequence_ids"])
@@ -98,8 +99,8 @@ def test_caches_and_packs():
         model.generate(IDS, position_ids=POSITIONS, cache_implementation="static", max_new_tokens=1)
 
 
-def test_going_around_the_hooks():
-    with pytest.raises(UnsupportedError, match="hooks did not run"):
+def test_calling_forward_directly():
+    with pytest.raises(UnsupportedError, match="arguments were not seen"):
         tiny.model("llama").model.forward(IDS, position_ids=POSITIONS)
 
 
@@ -115,12 +116,35 @@ def test_cross_attention():
         tiny.model("bart", kind="Seq2SeqLM")(IDS)
 
 
-def test_a_layout_is_not_ignored_by_other_attention():
+@pytest.mark.parametrize("built_with", ["sdpa", "packattn"])
+def test_a_layout_is_not_ignored_by_other_attention(built_with):
+    model = tiny.model("llama", built_with)
+    model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="would ignore it"):
-        tiny.model("llama", "sdpa")(IDS, layout=Layout.from_lengths([9, 30]))
+        model(IDS, layout=Layout.from_lengths([9, 30]))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("mamba", "recurrent"), ("bloom", "takes no position_ids"), ("openai-gpt", "never calls")],
+)
+@pytest.mark.filterwarnings("ignore:packattn has not been checked")
+def test_assigning_to_the_config_does_not_escape_a_refusal(name, reason):
+    model = tiny.model(name, "eager")
+    model.config._attn_implementation = "packattn"
+    with pytest.raises(UnsupportedError, match=reason):
+        model(IDS, position_ids=POSITIONS)
+
+
+def test_a_call_that_skips_the_pre_hooks(monkeypatch):
+    model = tiny.model("llama").model
+    model.register_forward_pre_hook(lambda *_: None)
+    monkeypatch.setattr(model, "_call_impl", model.forward)
+    with pytest.raises(UnsupportedError, match="batch was not read"):
+        model(IDS, position_ids=POSITIONS)
 
 
 def test_a_model_outside_the_sweep_is_named(monkeypatch):
-    monkeypatch.setattr(refusals, "_checked", frozenset)
+    monkeypatch.setattr(quirks, "_checked_model_types", frozenset)
     with pytest.warns(UserWarning, match="not been checked with models of type 'llama'"):
         tiny.model("llama")(IDS, position_ids=POSITIONS)

@@ -59,7 +59,7 @@ def config(model_type, **changes):
 def _shrink(default, changes):
     known = default.to_dict()
     values = {name: size for name, size in _SIZE_OF.items() if name in known}
-    if "qk_rope_head_dim" in known:  # latent attention has no grouped heads
+    if "qk_rope_head_dim" in known:  # latent attention has no GQA
         values["num_key_value_heads"] = 4
     for name, value in known.items():
         if name.endswith(("layer_types", "block_type")) and isinstance(value, list):

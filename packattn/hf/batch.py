@@ -1,0 +1,201 @@
+"""Finds the documents in the arguments of a model call.
+
+A layout or `cu_seq_lens_q` is taken as it is, with no host sync. Otherwise a document starts
+wherever `position_ids`, `seq_idx` or the segment ids in `attention_mask` say that one does.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from packattn.layout import Layout, build_layout, segments_of
+from packattn.offsets import check_offsets, require
+from packattn.parallel import SplitLayout
+
+
+class ModelArguments(dict[str, Any]):
+    """The arguments of a model call by name, however they were passed."""
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._names = parameter_names(model.__class__)[: len(args)]
+        self._args, self._kwargs = args, kwargs
+        super().__init__(zip(self._names, args, strict=False), **kwargs)
+
+    @property
+    def tokens(self) -> Tensor | None:
+        ids: Tensor | None = self.get("input_ids")
+        return self.get("inputs_embeds") if ids is None else ids
+
+    def replace(
+        self, changes: dict[str, Any], *, without: str
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """`(args, kwargs)` as they were passed, but with `changes` and less one keyword."""
+        args = [changes.get(name, self[name]) for name in self._names]
+        kwargs = self._kwargs | {name: x for name, x in changes.items() if name not in self._names}
+        kwargs.pop(without, None)
+        return (*args, *self._args[len(args) :]), kwargs
+
+
+@functools.cache
+def parameter_names(model_class: Any) -> tuple[str, ...]:
+    """Of `forward`, in order. One that takes `*args` is assumed to pass them to its base class."""
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        bases = [base for base in model_class.__bases__ if issubclass(base, PreTrainedModel)]
+        return parameter_names(bases[0]) if bases else ()
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return tuple(parameter.name for parameter in parameters if parameter.kind in named)
+
+
+class BatchDocuments(NamedTuple):
+    """Where the documents of a `[rows, length]` batch lie."""
+
+    layout: Layout | SplitLayout
+    packed: bool  # a row may hold several documents
+    padded: bool = False
+    # Set if padding lies inside a document. The layout then covers only these of the flat tokens.
+    real_indices: Tensor | None = None
+
+    def position_ids(self, rows: int, length: int) -> Tensor:
+        if isinstance(self.layout, SplitLayout):
+            whole = self.layout.layout.position_ids(sum(self.layout.sizes))
+            return self.layout.shard(whole)[None]
+        if self.real_indices is None:
+            return self.layout.position_ids(rows * length).view(rows, length)
+        real = self.layout.position_ids(len(self.real_indices))
+        return real.new_zeros(rows * length).index_copy(0, self.real_indices, real).view(rows, -1)
+
+
+def find_documents(
+    arguments: Mapping[str, Any], shape: tuple[int, int], device: torch.device
+) -> BatchDocuments:
+    rows, length = shape
+    mask = _per_token(arguments.get("attention_mask"), "attention_mask", shape, device)
+    seq_idx = _per_token(arguments.get("seq_idx"), "seq_idx", shape, device)
+    if (layout := arguments.get("layout")) is not None:
+        _check_layout(layout, mask, shape)
+        return BatchDocuments(layout.to(device), packed=True)
+    if arguments.get("cu_seq_lens_q") is not None:
+        layout = _from_cu_seqlens(arguments, seq_idx, shape, device)
+        if mask is None:
+            return BatchDocuments(layout, packed=True)
+        tokens = torch.arange(rows * length, device=device, dtype=torch.int32)
+        segments = torch.searchsorted(segments_of(layout).cu_seqlens, tokens, right=True)
+        return _from_tokens(mask, segments.view(shape), None)._replace(packed=True)
+    if arguments.get("cu_seq_lens_k") is not None:
+        raise ValueError("cu_seq_lens_k was given without cu_seq_lens_q")
+
+    positions = _per_token(text_positions(arguments), "position_ids", shape, device)
+    if mask is None and seq_idx is None and positions is None:
+        whole_rows = build_layout(torch.arange(rows + 1, device=device) * length)
+        return BatchDocuments(whole_rows, packed=False)
+    if mask is None:
+        mask = torch.ones(shape, dtype=torch.bool, device=device)
+    return _from_tokens(mask, seq_idx, positions)
+
+
+def is_prepared_mask(mask: Any) -> bool:
+    """Whether this is a mask for the layers, such as a 4D tensor, and not a flag for each token."""
+    return mask is not None and getattr(mask, "ndim", 4) != 2
+
+
+def text_positions(arguments: Mapping[str, Any]) -> Tensor | None:
+    positions: Tensor | None = arguments.get("position_ids")
+    if positions is None or positions.ndim < 3:
+        return positions
+    if len(positions) == 4:  # transformers' convention: text, then time, height and width
+        return positions[0]
+    raise ValueError(
+        f"position_ids of shape {list(positions.shape)} have several axes, which do not show "
+        "where documents start. Pass cu_seq_lens_q or layout as well"
+    )
+
+
+def _per_token(
+    values: Tensor | None, name: str, shape: tuple[int, int], device: torch.device
+) -> Tensor | None:
+    if values is None:
+        return None
+    rows, length = shape
+    if list(values.shape) not in ([rows, length], [1, length], [length]):
+        raise ValueError(f"{name} must be [{rows}, {length}], got {list(values.shape)}")
+    return values.to(device).expand(shape)
+
+
+def _check_layout(layout: Any, mask: Tensor | None, shape: tuple[int, int]) -> None:
+    rows, length = shape
+    if isinstance(layout, SplitLayout):
+        if shape != (1, layout.sizes[layout.rank]):
+            raise ValueError(
+                f"this rank's part of the pack is [1, {layout.sizes[layout.rank]}], but the model "
+                f"was given [{rows}, {length}]"
+            )
+    elif not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a packattn.Layout, got {type(layout).__name__}")
+    elif (own := segments_of(layout).shape) and own not in (shape, (rows * length,)):
+        raise ValueError(f"the layout is for {list(own)}, not [{rows}, {length}]")
+    if mask is not None:
+        require(
+            (mask == 1).flatten(),
+            "with a layout, attention_mask must be all ones; put the padding in the layout",
+        )
+
+
+def _from_cu_seqlens(
+    arguments: Mapping[str, Any],
+    seq_idx: Tensor | None,
+    shape: tuple[int, int],
+    device: torch.device,
+) -> Layout:
+    rows, length = shape
+    tokens = rows * length
+    given_q, given_k = arguments["cu_seq_lens_q"], arguments.get("cu_seq_lens_k")
+    cu_seqlens = segments_of(Layout.from_cu_seqlens(given_q)).cu_seqlens
+    check_offsets(cu_seqlens, None, tokens, length, "cu_seq_lens_q")
+    require(
+        cu_seqlens[-1:] == tokens,
+        f"cu_seq_lens_q must end at the batch's {rows} x {length} tokens, padding included",
+    )
+    if given_k is not None and given_k is not given_q:
+        given_k = torch.as_tensor(given_k, device=cu_seqlens.device)
+        same = given_k == cu_seqlens if given_k.shape == cu_seqlens.shape else torch.tensor([False])
+        require(same, "cu_seq_lens_k must equal cu_seq_lens_q")
+    cu_seqlens, seqused = cu_seqlens.to(device), None
+    if seq_idx is not None and tokens:  # a segment whose seq_idx is -1 is padding
+        first_tokens = cu_seqlens[:-1].clamp(max=tokens - 1)
+        seqused = cu_seqlens.diff() * (seq_idx.flatten()[first_tokens] >= 0)
+    return build_layout(cu_seqlens, seqused, torch.Size(shape))
+
+
+def _from_tokens(mask: Tensor, seq_idx: Tensor | None, positions: Tensor | None) -> BatchDocuments:
+    """Each real token is compared with the real token before it, across any padding between."""
+    require((mask >= 0).flatten(), "attention_mask must not be negative; 0 marks padding")
+    real = mask != 0 if seq_idx is None else (mask != 0) & (seq_idx >= 0)
+    index = torch.arange(mask.shape[1], device=mask.device)
+    previous = F.pad(torch.where(real, index, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    has_previous, before = real & (previous >= 0), previous.clamp(min=0)
+
+    restarts = mask != mask.gather(1, before)
+    if seq_idx is not None:
+        restarts |= seq_idx != seq_idx.gather(1, before)
+    if positions is not None:
+        step = positions - positions.gather(1, before)
+        restarts |= (step != 1) & (step != index - previous)  # padding may or may not be counted
+    continues = has_previous & ~restarts
+    flags = [has_previous & restarts, ~real, continues & (index - previous > 1)]
+    packed, padded, padded_inside = torch.stack([flag.any() for flag in flags]).tolist()
+
+    ids = (real & ~continues).flatten().cumsum(0).view(real.shape) * real
+    if not padded_inside:
+        return BatchDocuments(Layout.from_segment_ids(ids), packed, padded)
+    real_indices = real.flatten().nonzero()[:, 0]
+    layout = Layout.from_segment_ids(ids.flatten()[real_indices])
+    return BatchDocuments(layout, packed, padded, real_indices)

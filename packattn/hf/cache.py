@@ -1,0 +1,62 @@
+"""When a KV cache may be used. A cache holds one document a row.
+
+A packed batch may fill an empty dynamic cache, because `use_cache` is on by default. It may not
+attend over a cache, and nothing may continue from the cache that it filled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import Cache
+
+from packattn.hf import batch
+from packattn.hf.refusals import refuse
+
+_PACKED = "_holds_packed_documents"  # set on the cache, so that a copy has it too
+
+
+def find(arguments: Mapping[str, Any]) -> Any:
+    """By type, since the argument's name differs among versions of transformers."""
+    return next((value for value in arguments.values() if isinstance(value, Cache)), None)
+
+
+def supplies_keys(arguments: Mapping[str, Any]) -> bool:
+    """Whether attention sees more keys than this call's own: the cache is filled, or static."""
+    cache = find(arguments)
+    return cache is not None and bool(cache.is_compileable or cache.get_seq_length() > 0)
+
+
+def refuse_packed(model: Any, arguments: Mapping[str, Any], length: int) -> None:
+    """For a call in which the cache supplies keys."""
+    cache = find(arguments)
+    if (
+        (getattr(cache, _PACKED, False) and cache.get_seq_length() > 0)
+        or any(arguments.get(name) is not None for name in ("layout", "cu_seq_lens_q", "seq_idx"))
+        or (length > 1 and _positions_restart(arguments, length))
+    ):
+        raise refuse(model, "packed documents cannot continue from a cache, or fill a static one")
+
+
+def mark_packed(output: Any) -> None:
+    """Marks the cache in the output of a packed call, if there is one."""
+    if isinstance(output, (dict, tuple)):
+        for value in output.values() if isinstance(output, dict) else output:
+            if isinstance(value, Cache):
+                setattr(value, _PACKED, True)
+
+
+def _positions_restart(arguments: Mapping[str, Any], length: int) -> bool:
+    positions, mask = batch.text_positions(arguments), arguments.get("attention_mask")
+    if positions is None:
+        return False
+    if batch.is_prepared_mask(mask):
+        # Padding is unknown here. Only a second document makes positions rise, break, and rise.
+        rises = positions.diff() == 1
+        breaks = (rises.cumsum(-1) > 0) & ~rises
+        return bool((breaks[:, :-1] & rises[:, 1:]).any())
+    mask = None if mask is None else mask[:, -length:]  # the rest is the cache's
+    shape = len(positions if mask is None else mask), length
+    new_tokens = {"position_ids": positions, "attention_mask": mask}
+    return batch.find_documents(new_tokens, shape, positions.device).packed

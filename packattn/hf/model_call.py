@@ -1,0 +1,95 @@
+"""The model calls that are in progress on this thread.
+
+A record lasts only for the forward. Layers get the documents as an argument, from the mask
+function, so gradient checkpointing recomputes them with the same boundaries.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from packattn.hf.batch import BatchDocuments
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# For functions that read or write the record, which a compiled graph would not do at each call.
+never_compiled: Callable[[_Function], _Function] = torch.compiler.disable
+
+
+@dataclass
+class ModelCall:
+    """One call of one packattn model."""
+
+    model: Any
+    outer: ModelCall | None  # the call of the model that holds this one, as a head holds a backbone
+    arguments_read: bool = False
+    shape: tuple[int, int] | None = None  # (rows, length); None for an image or audio tower
+    documents: BatchDocuments | None = None  # None for a tower, and when decoding from a cache
+    attended: bool = False
+
+    def covers(self, config: Any) -> bool:
+        """Whether layers with this config work on the model's tokens, as a tower's do not."""
+        own = self.model.config
+        return config is None or type(config) in (type(own), type(own.get_text_config()))
+
+    def reached_attention(self) -> bool:
+        return self.attended or type(self.model) in _attend_when_compiled
+
+
+class _ThreadState(threading.local):
+    call: ModelCall | None = None
+
+
+_thread = _ThreadState()
+_attend_when_compiled: set[type] = set()
+
+
+def current() -> ModelCall | None:
+    """The innermost call."""
+    return _thread.call
+
+
+@contextmanager
+def opened(model: Any) -> Iterator[ModelCall]:
+    previous = _thread.call
+    holders = (call for call in _open_calls() if _holds(call.model, model))
+    _thread.call = call = ModelCall(model, outer=next(holders, None))
+    try:
+        yield call
+    finally:
+        _thread.call = previous
+
+
+def note_attention() -> None:
+    """Records that the open calls have reached packattn's attention function."""
+    if torch.compiler.is_compiling():
+        _note_while_tracing()
+    else:
+        for call in _open_calls():
+            call.attended = True
+
+
+def _note_classes() -> bool:
+    """Runs when a graph is traced and not when it is reused, so it notes classes and not calls."""
+    _attend_when_compiled.update(type(call.model) for call in _open_calls())
+    return True
+
+
+_note_while_tracing: Callable[[], bool] = torch.compiler.assume_constant_result(_note_classes)
+
+
+def _open_calls() -> Iterator[ModelCall]:
+    call = _thread.call
+    while call is not None:
+        yield call
+        call = call.outer
+
+
+def _holds(outer: Any, model: Any) -> bool:
+    return outer is not model and any(module is model for module in outer.modules())

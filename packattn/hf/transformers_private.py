@@ -1,0 +1,145 @@
+"""Every private detail of transformers that packattn depends on, each with a check."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+
+
+def _changed(detail: str) -> RuntimeError:
+    return RuntimeError(
+        f"packattn.hf depends on a private detail that is different in transformers "
+        f"{transformers.__version__}: {detail}. Upgrade packattn, or use a version of transformers "
+        "that it supports"
+    )
+
+
+def attn_implementation_of(config: Any) -> Any:
+    return config._attn_implementation
+
+
+def check_config() -> None:
+    config = PreTrainedConfig(attn_implementation="any")
+    if getattr(config, "_attn_implementation", None) != "any":
+        raise _changed("`config._attn_implementation` should name the model's attention")
+
+
+def add_model_methods(methods: Mapping[str, Callable[..., Any]]) -> None:
+    """Sets methods that `PreTrainedModel` only inherits, so that none of its own is replaced."""
+    for name, method in methods.items():
+        if vars(PreTrainedModel).get(name, method) is not method:
+            raise _changed(
+                f"`PreTrainedModel` should inherit `{name}`, but transformers or another library "
+                "has defined it"
+            )
+    for name, method in methods.items():
+        setattr(PreTrainedModel, name, method)
+
+
+class MaskPattern(NamedTuple):
+    """What a mask function allows inside a document."""
+
+    causal: bool = False
+    window: int | None = None  # how many keys a query sees on each side of itself
+    chunk_size: int | None = None  # attention stays inside chunks of the row
+    overlay: str | None = None  # names a part that the other fields cannot express
+
+
+def read_mask_function(function: Any) -> MaskPattern:
+    """transformers describes a mask only as nested closures, which this takes apart.
+
+    Calling the function on samples could miss an overlay. Here every part is either known or named.
+    """
+    return _narrow(MaskPattern(), function)
+
+
+def _narrow(pattern: MaskPattern, function: Any) -> MaskPattern:
+    """What both `pattern` and `function` allow."""
+    match name := _maker_of(function):
+        case "and_masks":
+            for part in _closure_value(function, "mask_functions"):
+                pattern = _narrow(pattern, part)
+            return pattern
+        case "or_masks":
+            parts = _closure_value(function, "mask_functions")
+            parts = [part for part in parts if not _is_empty_image_overlay(part)]
+            if len(parts) == 1:
+                return _narrow(pattern, parts[0])
+            return pattern._replace(overlay="or_masks, as for the tokens of an image")
+        case "remap_positions_for_packed_sequence":
+            return _narrow(pattern, _closure_value(function, "mask_function"))
+        case "causal_mask_function":
+            return pattern._replace(causal=True)
+        case "sliding_window_overlay":
+            window = _closure_value(function, "sliding_window") - 1
+            return pattern._replace(causal=True, window=window)
+        case "sliding_window_bidirectional_overlay":
+            return pattern._replace(window=_closure_value(function, "sliding_window"))
+        case "chunked_overlay":
+            return pattern._replace(chunk_size=_closure_value(function, "chunk_size"))
+        case "bidirectional_mask_function" | "packed_sequence_mask_function":
+            return pattern  # the second keeps documents apart, which the layout does
+    return pattern._replace(overlay=name)
+
+
+def _maker_of(function: Any) -> str:
+    """The name of the function in `masking_utils` that is, or that made, this one."""
+    name: str = getattr(function, "__qualname__", repr(function)).split(".")[0]
+    module = getattr(function, "__module__", None)
+    return name if module == masking_utils.__name__ else f"{module}.{name}"
+
+
+def _closure_value(function: Any, name: str) -> Any:
+    values = inspect.getclosurevars(function).nonlocals
+    if name not in values:
+        raise _changed(f"the closure from `{_maker_of(function)}` should hold `{name}`")
+    return values[name]
+
+
+def _is_empty_image_overlay(function: Any) -> bool:
+    """Multimodal models add an overlay for images even to a batch that has none."""
+    if _maker_of(function) != "blockwise_overlay":
+        return False
+    return bool((_closure_value(function, "block_sequence_ids") < 0).all())
+
+
+def check_mask_functions() -> None:
+    """Builds the usual masks. Each must read as expected, and allow just what that reading says."""
+    index = torch.arange(8, device="cpu")
+    queries, keys, zeros = index[:, None], index[None], torch.zeros_like(index)
+    cases: list[tuple[str, tuple[Any, ...] | None, MaskPattern]] = [
+        ("causal_mask_function", None, MaskPattern(causal=True)),
+        ("bidirectional_mask_function", None, MaskPattern()),
+        ("sliding_window_causal_mask_function", (3,), MaskPattern(causal=True, window=2)),
+        ("sliding_window_bidirectional_mask_function", (3,), MaskPattern(window=3)),
+        ("chunked_causal_mask_function", (8, zeros), MaskPattern(causal=True, chunk_size=8)),
+    ]
+    for name, arguments, pattern in cases:
+        if (function := getattr(masking_utils, name, None)) is None:
+            raise _changed(f"`masking_utils.{name}` should exist")
+        function = function if arguments is None else function(*arguments)
+        expected = (queries - keys).abs() <= (pattern.window or len(index))
+        if pattern.causal:
+            expected &= keys <= queries
+        allowed = function(0, 0, queries, keys)
+        if read_mask_function(function) != pattern or (allowed != expected).any():
+            raise _changed(f"`masking_utils.{name}` should give {pattern}")
+
+
+def keep_dataset_columns(trainer: Any, columns: Sequence[str]) -> None:
+    """Sets the columns that `remove_unused_columns` leaves in a `Trainer`'s data sets."""
+    if not hasattr(trainer, "_signature_columns"):
+        raise _changed("`Trainer._signature_columns` should list the columns to keep")
+    trainer._signature_columns = list(columns)
+
+
+def train_batch_size(trainer: Any) -> int:
+    """The size in use, which `auto_find_batch_size` or a resumed checkpoint may have changed."""
+    if not hasattr(trainer, "_train_batch_size"):
+        raise _changed("`Trainer._train_batch_size` should hold the batch size")
+    return int(trainer._train_batch_size)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-# Rounding differs with a batch's shape. These bound the error's norm, relative to the output's.
+# Relative errors that rounding alone can cause between batches of different shapes.
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 1e-3, torch.float64: 1e-5}
-# With the shape unchanged, only routing among experts changes the rounding.
+# Batches of one shape round alike, except in an MoE, so they get this share of the tolerance.
 _SAME_SHAPE = 0.01
 
 Collate = Callable[[list[dict[str, list[int]]]], Mapping[str, Any]]
@@ -35,7 +35,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class ModelCheckReport:
     """What `verify` found. `ok` is the verdict, and `print` explains it."""
 
     findings: tuple[Finding, ...]
@@ -76,7 +76,7 @@ def verify(
     lengths: Sequence[int] = (13, 29, 17),
     causal: bool | None = None,
     **arguments: Any,
-) -> Report:
+) -> ModelCheckReport:
     """Run random documents packed, and see whether anything crosses between them.
 
     It changes each document's neighbours, changes its later tokens, and compares it with itself
@@ -93,43 +93,49 @@ def verify(
     """
     if len(lengths) < 2 or min(lengths) < 2:
         raise ValueError(f"lengths must hold at least 2 documents of 2 tokens, got {lengths}")
-    probe = _Probe(model, collate or _flatten, arguments)
+    probe = _ModelProbe(model, collate or _flatten, arguments)
     documents, others = probe.draw(lengths)
 
-    pairs: dict[str, list[tuple[_Run, _Run]]] = {"neighbour": [], "future": [], "alone": []}
+    pairs: dict[str, list[tuple[_WatchedBatch, _WatchedBatch]]] = {
+        "neighbour": [],
+        "future": [],
+        "alone": [],
+    }
     for index, ids in enumerate(documents):
-        packed, half = _Run(documents, index, len(ids)), len(ids) // 2
+        packed, half = _WatchedBatch(documents, index, len(ids)), len(ids) // 2
         among_others = [*others[:index], ids, *others[index + 1 :]]
         altered = [*documents[:index], ids[:half] + others[index][half:], *documents[index + 1 :]]
-        pairs["neighbour"].append((packed, _Run(among_others, index, len(ids))))
-        pairs["future"].append((_Run(documents, index, half), _Run(altered, index, half)))
-        pairs["alone"].append((packed, _Run([ids], 0, len(ids))))
+        pairs["neighbour"].append((packed, _WatchedBatch(among_others, index, len(ids))))
+        pairs["future"].append(
+            (_WatchedBatch(documents, index, half), _WatchedBatch(altered, index, half))
+        )
+        pairs["alone"].append((packed, _WatchedBatch([ids], 0, len(ids))))
     if not (_is_causal(model) if causal is None else causal):
         del pairs["future"]
 
     rounding = _tolerance(model, probe.device)
-    routed = any("expert" in name.lower() for name, _ in model.named_modules())
+    is_moe = any("expert" in name.lower() for name, _ in model.named_modules())
     findings = []
     with _evaluating(model, probe.device):
         for name, compared in pairs.items():
-            tolerance = rounding * (1 if name == "alone" or routed else _SAME_SHAPE)
+            tolerance = rounding * (1 if name == "alone" or is_moe else _SAME_SHAPE)
             errors = [_error(probe.output(a), probe.output(b)) for a, b in compared]
             error, module = max(errors), None
             if error > tolerance:
                 module = probe.first_to_differ(*compared[errors.index(error)], tolerance)
             findings.append(Finding(name, error, tolerance, module))
-    return Report(tuple(findings))
+    return ModelCheckReport(tuple(findings))
 
 
-class _Run(NamedTuple):
-    """A batch of `documents`, in which the first `tokens` of one are watched."""
+class _WatchedBatch(NamedTuple):
+    """A batch of `documents`. Only the first `tokens` of `documents[target]` are compared."""
 
     documents: list[list[int]]
-    watched: int
+    target: int
     tokens: int
 
 
-class _Probe:
+class _ModelProbe:
     def __init__(self, model: nn.Module, collate: Collate, arguments: dict[str, Any]) -> None:
         self._model, self._collate, self._arguments = model, collate, arguments
         embedding = next((m for m in model.modules() if isinstance(m, nn.Embedding)), None)
@@ -142,22 +148,25 @@ class _Probe:
         self._vocabulary, self.device = embedding.num_embeddings, embedding.weight.device
 
     def draw(self, lengths: Sequence[int]) -> list[list[list[int]]]:
-        """Two sets of documents that differ at every token. Special ids lie at the ends."""
+        """Two sets of documents that differ at every token.
+
+        They avoid the lowest and highest ids, where vocabularies keep their special tokens.
+        """
         generator = torch.Generator().manual_seed(0)
         low, count = self._vocabulary // 8, max(self._vocabulary // 4, 1)
         ids = torch.randint(count, (2, sum(lengths)), generator=generator, device="cpu") + low
         ids[1] += count
         return [[part.tolist() for part in row.split(list(lengths))] for row in ids]
 
-    def output(self, run: _Run) -> Tensor:
-        batch, watch = self._prepare(run)
+    def output(self, watched: _WatchedBatch) -> Tensor:
+        batch, watch = self._prepare(watched)
         result = self._model(**batch)
         found = watch(_first_tensor(getattr(result, "logits", result)))
         if found is None:
             raise ValueError("verify needs an output for each token; give it the base model")
         return found
 
-    def first_to_differ(self, a: _Run, b: _Run, tolerance: float) -> str | None:
+    def first_to_differ(self, a: _WatchedBatch, b: _WatchedBatch, tolerance: float) -> str | None:
         """The first module to turn inputs that agree into outputs that do not."""
         first, second = self._trace(a), self._trace(b)
 
@@ -172,9 +181,9 @@ class _Probe:
         origins = (name for name in wrong if not differs(first[name][0], second[name][0]))
         return next(origins, wrong[0] if wrong else None)
 
-    def _trace(self, run: _Run) -> dict[str, tuple[Tensor | None, Tensor | None]]:
+    def _trace(self, watched: _WatchedBatch) -> dict[str, tuple[Tensor | None, Tensor | None]]:
         """The watched input and output of each module, in the order that they finish."""
-        batch, watch = self._prepare(run)
+        batch, watch = self._prepare(watched)
         names = {
             module: name or type(module).__name__ for name, module in self._model.named_modules()
         }
@@ -194,11 +203,13 @@ class _Probe:
             self._model(**batch)
         return trace
 
-    def _prepare(self, run: _Run) -> tuple[dict[str, Any], Callable[[Any], Tensor | None]]:
+    def _prepare(
+        self, watched: _WatchedBatch
+    ) -> tuple[dict[str, Any], Callable[[Any], Tensor | None]]:
         """The batch, and a function that picks the watched tokens out of any tensor."""
-        ids = run.documents[run.watched]
-        if len(run.documents) > 1:
-            batch = {**self._collate([{"input_ids": list(each)} for each in run.documents])}
+        ids = watched.documents[watched.target]
+        if len(watched.documents) > 1:
+            batch = {**self._collate([{"input_ids": list(each)} for each in watched.documents])}
             batch.update(self._arguments)
             batch.pop("labels", None)
         else:  # alone, the model numbers the positions itself, if it can
@@ -224,7 +235,7 @@ class _Probe:
                     x = x.movedim(x.shape[1:].index(length) + 1, 1)
                 else:
                     return None
-            picked: Tensor = x[row, start : start + run.tokens]
+            picked: Tensor = x[row, start : start + watched.tokens]
             return picked.to("cpu", copy=True)
 
         moved = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in batch.items()}
@@ -238,7 +249,7 @@ def _flatten(examples: list[dict[str, list[int]]]) -> dict[str, Tensor]:
 
 
 def _first_tensor(value: Any) -> Tensor | None:
-    """The first that holds floats."""
+    """The first floating-point tensor in a nest of tuples, lists and mappings."""
     if isinstance(value, Tensor):
         return value if value.is_floating_point() else None
     parts = value.values() if isinstance(value, Mapping) else value

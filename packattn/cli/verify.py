@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-import torch
-
 import packattn.hf  # noqa: F401
-from packattn import verify
+from packattn import devices, verify
 
-_COLLATORS = ("positions", "offsets")
+_BOUNDARIES = ("positions", "offsets")
+# These give an output for each token. Under any other head, the base model is checked.
+_LANGUAGE_MODEL_HEADS = ("LM", "LMHeadModel", "ConditionalGeneration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--boundaries",
-        choices=_COLLATORS,
+        choices=_BOUNDARIES,
         default="positions",
         help="give position_ids alone, or cu_seq_lens_q too (default: positions)",
     )
@@ -38,22 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="default: float32, which shows the smallest faults",
     )
-    add("--device", help="default: cuda if there is one, else cpu")
+    devices.add_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     import transformers
 
-    try:
-        device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {arguments.device} cannot be used: {error}") from None
+    device = devices.resolve(arguments.device)
     config = transformers.AutoConfig.from_pretrained(arguments.model)
-    kind = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
-    if kind is None or not kind.__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration")):
-        kind = transformers.AutoModel  # other heads give no output for each token
-    model = kind.from_pretrained(
+    architecture = (config.architectures or [""])[0] or ""
+    model_class = transformers.AutoModel
+    if architecture.endswith(_LANGUAGE_MODEL_HEADS):
+        model_class = getattr(transformers, architecture, model_class)
+    model = model_class.from_pretrained(
         arguments.model, attn_implementation=arguments.attn_implementation, dtype=arguments.dtype
     ).to(device)
 

@@ -21,8 +21,8 @@ endif
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
 
-# Triton's interpreter takes over a whole process, so the contract suite runs once more for it.
-# The oldest Triton rejects some code that the newest takes, and makes other machine code.
+# Triton's interpreter is chosen once for a process, so the contract suite runs once more for it.
+# The oldest Triton rejects some code that the newest accepts, and emits different machine code.
 test: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm_90 and test_partial_tiles"

@@ -164,7 +164,6 @@ PYBIND11_MODULE(_C, module) {
       .def("backward_workspace_bytes", &CudaCall::backward_workspace_bytes)
       .def("backward", &CudaCall::backward, py::kw_only(), "d_out"_a, "out"_a, "lse"_a, "d_lse"_a,
            "d_q"_a, "d_k"_a, "d_v"_a, "workspace"_a, WithoutGil());
-  module.attr("Call") = module.attr("CudaCall");  // the name that bench/host_time.py patches
 
   py::class_<CudaSetup>(module, "CudaSetup", py::module_local())
       .def(py::init<int, int, int, int, bool, int, int, int, int, int>(), py::kw_only(),

@@ -163,7 +163,7 @@ def run(
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. This is `attention` for the package's own adapters.
 
-    It also reads `[rows, length, heads, head_dim]` in place. Offsets then index `rows * length`.
+    It also reads `[batch, row_length, heads, head_dim]` in place, with offsets into all its tokens.
     """
     return _dispatch(build_call(q, k, v, cu_seqlens, **keywords), cu_seqlens)
 

@@ -61,8 +61,8 @@ class Layout:
 
     A layout is immutable and owns its tensors, so it is checked once however many layers use it.
 
-    Tokens are divided into consecutive segments. A segment holds a document, or a run of padding
-    that lies before one. Tokens after the last segment are padding too.
+    Tokens are divided into consecutive segments, each a document and any padding after it. Padding
+    between documents gets a segment whose document is empty. Tokens past the last are padding too.
     """
 
     __slots__ = ("_segments",)

@@ -44,15 +44,27 @@ def self_attention_call(call: Call, prefixes: Prefixes) -> Call:
 
 
 def attend(own: Call, prefixes: Prefixes) -> tuple[Tensor, Tensor]:
-    shared = build_call(
-        own.q, own.k, own.v, prefixes.queries, cu_seqlens_k=prefixes.keys, causal=False,
-        scale=own.scale, softcap=own.softcap, dropout_p=own.dropout_p,
-        deterministic=own.deterministic, backend=own.backend,
-    )  # fmt: skip
+    shared = _cross_attention_call(own, prefixes)
     results: tuple[Tensor, Tensor] = _MergedAttention.apply(  # type: ignore[no-untyped-call]
         own.q, own.k, own.v, own.sinks, _constants(own), _constants(shared)
     )
     return results
+
+
+def _cross_attention_call(own: Call, prefixes: Prefixes) -> Call:
+    """Call 2. It keeps every option of call 1 that is not replaced here."""
+    cross = build_call(
+        own.q, own.k, own.v, prefixes.queries, cu_seqlens_k=prefixes.keys, dropout_p=own.dropout_p
+    )
+    return own._replace(
+        cu_seqlens_q=cross.cu_seqlens_q,
+        seqused_q=cross.seqused_q,
+        cu_seqlens_k=cross.cu_seqlens_k,
+        seqused_k=cross.seqused_k,
+        window_right=-1,
+        dropout_seed=cross.dropout_seed,  # a mask of its own
+        sinks=None,  # they count once, in call 1
+    )
 
 
 def _constants(call: Call) -> dict[str, Any]:

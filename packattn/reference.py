@@ -32,8 +32,7 @@ def dense_attention(
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
     dropout_p: float,
-    parents: Tensor
-    | None = None,  # [segments]: another segment that each segment sees whole, or -1
+    parents: Tensor | None = None,  # [segments]: the prefix that each one sees, or -1
     precise: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, computed in `precise`: by default float32, or float64 for float64."""

@@ -82,9 +82,9 @@ struct SegmentRows {
 
   // The address of one head of the segment's first token.
   PACKATTN_DEVICE const char* at(const StridedTensor& x, uint32_t head) const {
-    const uint32_t row = segment.offset / params.row_length;
+    const uint32_t batch = segment.offset / params.row_length;
     const uint32_t token = segment.offset % params.row_length;
-    return x.data + row * x.batch_stride + uint64_t{token} * x.token_stride +
+    return x.data + batch * x.batch_stride + uint64_t{token} * x.token_stride +
            uint64_t{head} * x.head_stride;
   }
 

@@ -52,7 +52,7 @@ PACKATTN_DEVICE void gemm(AccFragment (&c)[kM][kN], OperandA a, OperandB b) {
   });
 }
 
-// The same for an M of one fragment. OperandA alone, ptxas loads so many fragments ahead that it
+// The same for an M of one fragment. Left alone, ptxas loads so many fragments ahead that it
 // spills. It moves no load across a __syncwarp, which costs nothing in a converged warp.
 template <Element kElement, int kK, int kCount, typename OperandA, typename OperandB>
 PACKATTN_DEVICE void gemm_row(AccFragment (&c)[kCount], OperandA a, OperandB b) {

@@ -206,8 +206,7 @@ class ForwardConsumer {
     for (const StageRef& stage : stages) stage.release();
   }
 
-  // Turns the scores of a pair of KV tiles into probabilities, and returns the rescale factor for
-  // O.
+  // Turns the scores of a pair of KV tiles into probabilities. Returns the factor that rescales O.
   PACKATTN_DEVICE PerRow mask_and_softmax(AccFragment (&scores)[2][kTileFrags], int tile) {
     const Range first = kv_range_.tile_keys(tile), second = kv_range_.tile_keys(tile + 1);
     if (!is_unmasked(mask_, queries_.tokens, {first.begin, second.end}, 2 * kTileRows)) {

@@ -4,11 +4,11 @@
 // pack, a partial tile would bring in the next document's rows, and their NaN would survive any
 // mask. So the token axis is in the tensor map twice, with the same stride:
 //
-//   axis   column     head    step               start        row
+//   axis   column     head    token              start        batch
 //   size   head_dim   heads   tokens of a tile   row_length   batch
 //
-// and a box reads token start + step. For n real tokens in a tile of T, the steps run from n - T up
-// to n. The negative ones are out of bounds, so they arrive as zeros. The rest are the n tokens.
+// and a box reads start + token. For n real tokens in a tile of T, `token` runs from n - T up to n.
+// Negative coordinates are out of bounds, so they arrive as zeros. The rest are the n tokens.
 #pragma once
 
 #include "common/segment.cuh"
@@ -30,18 +30,18 @@ inline CUtensorMap make_kv_map(const AttentionParams& params, const StridedTenso
 class TmaSource {
  public:
   PACKATTN_DEVICE TmaSource(const AttentionParams& params, const Segment& segment)
-      : row_(segment.offset / params.row_length), start_(segment.offset % params.row_length) {}
+      : batch_(segment.offset / params.row_length), start_(segment.offset % params.row_length) {}
 
   // Called by one thread. The barrier counts the bytes of a whole tile, even for a partial one.
   template <int kHeadDim>
   PACKATTN_DEVICE void load(TmaTile<kHeadDim> tile, const CUtensorMap& map,
                             const TileCoords& coords, ptx::MbarrierPtr full_barrier) const {
-    const int first_step = coords.token(0) - coords.tokens.begin;
+    const int first_token = coords.token(0) - coords.tokens.begin;
 #pragma unroll
     for (int panel = 0; panel < TmaTile<kHeadDim>::kPanels; ++panel) {
       ptx::tma_load(tile.base + panel * kPanelBytes, map,
-                    {panel * kPanelColumns, coords.first_head, first_step,
-                     start_ + coords.tokens.begin, row_},
+                    {panel * kPanelColumns, coords.first_head, first_token,
+                     start_ + coords.tokens.begin, batch_},
                     full_barrier);
     }
   }
@@ -58,7 +58,7 @@ class TmaSource {
   }
 
  private:
-  int row_, start_;
+  int batch_, start_;
 };
 
 }  // namespace packattn::sm90

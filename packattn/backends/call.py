@@ -15,8 +15,8 @@ class Call(NamedTuple):
     """One validated attention call. A field with a default is an option, and is off at its default.
 
     q, k and v share a dtype and a device, and have any strides. They are all
-    `[tokens, heads, head_dim]` or all `[rows, length, heads, head_dim]`. In the second form
-    `cu_seqlens` index the flattened `rows * length` tokens, and only padding crosses a row's end.
+    `[tokens, heads, head_dim]` or all `[batch, row_length, heads, head_dim]`. `cu_seqlens` then
+    index the flattened `batch * row_length` tokens, and only padding crosses a row's end.
 
     Segment `s` is tokens `cu_seqlens[s] : cu_seqlens[s + 1]`. Its first `seqused[s]` tokens are a
     document, and the rest are padding, as are the tokens from `cu_seqlens[-1]` on. Both are

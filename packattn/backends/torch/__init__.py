@@ -1,6 +1,6 @@
 """The `torch` backend: one document at a time, from torch's own ops. It runs anything, anywhere.
 
-It reads the cu_seqlens on the host, so on a GPU it syncs.
+It reads `cu_seqlens` on the host, so on a GPU it syncs.
 """
 
 from __future__ import annotations

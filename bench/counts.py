@@ -19,8 +19,10 @@ import emulator
 import packattn
 from bench import fa2
 from emulator import extension
-from packattn.bench import accuracy, results, workloads
-from packattn.bench.case import Answer, Case, Inputs
+from packattn.backend_checks import accuracy
+from packattn.backend_checks.config import Inputs, Results
+from packattn.bench import results, workloads
+from packattn.bench.case import Case
 
 
 class Counts(NamedTuple):
@@ -36,18 +38,19 @@ class Counts(NamedTuple):
         return cls(*sums, len(launches))
 
 
-def _ours(case: Case, inputs: Inputs, **options: Any) -> Answer:
-    leaves = [x.detach().requires_grad_() for x in inputs[:3]]
-    out = packattn.attention(*leaves, case.offsets, causal=case.causal, **options)
-    return Answer(out.detach(), *torch.autograd.grad(out, leaves, inputs.d_out))
+def _ours(case: Case, inputs: Inputs, **options: Any) -> Results:
+    q, k, v = (x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
+    out = packattn.attention(q, k, v, case.offsets, causal=case.causal, **options)
+    dq, dk, dv = torch.autograd.grad(out, (q, k, v), inputs.d_out)
+    return {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
 
 
-def _cuda(case: Case, inputs: Inputs, deterministic: bool) -> Answer:
+def _cuda(case: Case, inputs: Inputs, deterministic: bool) -> Results:
     with extension.installed():
         return _ours(case, inputs, backend="cuda", deterministic=deterministic)
 
 
-CONTENDERS: dict[str, Callable[[Case, Inputs], Answer]] = {
+CONTENDERS: dict[str, Callable[[Case, Inputs], Results]] = {
     "flash-attn-2": fa2.run,
     "cuda": partial(_cuda, deterministic=True),
     "cuda-nondet": partial(_cuda, deterministic=False),
@@ -64,8 +67,8 @@ def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Ca
 def count(contender: str, case: Case, arch: str) -> Counts:
     inputs = case.inputs()
     with emulator.gpu(arch) as gpu:
-        answer = CONTENDERS[contender](case, inputs)
-    accuracy.check(answer, accuracy.expected_answer(case, inputs), case.dtype)
+        found = CONTENDERS[contender](case, inputs)
+    accuracy.compare_large(found, inputs, case.offsets, causal=case.causal)
     return Counts.of(gpu.launches)
 
 

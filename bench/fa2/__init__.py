@@ -8,7 +8,8 @@ from functools import cache
 import torch
 
 from bench.fa2 import source
-from packattn.bench.case import Answer, Case, Inputs
+from packattn.backend_checks.config import Inputs, Results
+from packattn.bench.case import Case
 
 _POINTERS = (
     *("q", "k", "v", "out", "lse", "cu_seqlens", "d_out", "d_q", "d_k", "d_v"),
@@ -27,11 +28,11 @@ class _Fa2Arguments(ctypes.Structure):
     )
 
 
-def run(case: Case, inputs: Inputs) -> Answer:
+def run(case: Case, inputs: Inputs) -> Results:
     """Allocates as `flash_attn_varlen_func` does with its defaults. Call it in `emulator.gpu`."""
     if case.dtype != torch.bfloat16 or not case.causal:
         raise ValueError("only FlashAttention's causal bfloat16 kernels are compiled")
-    q, k, v, d_out = inputs
+    q, k, v, d_out, _ = inputs
     out, d_q, d_k, d_v = map(torch.empty_like, (q, q, k, v))
     rows = case.tokens + _SPARE_ROWS * len(case.lengths)
     tensors = {
@@ -64,7 +65,7 @@ def run(case: Case, inputs: Inputs) -> Answer:
         function.restype = ctypes.c_char_p
         if error := function(ctypes.byref(arguments)):
             raise RuntimeError(f"FlashAttention 2 failed: {error.decode()}")
-    return Answer(out, d_q, d_k, d_v)
+    return {"out": out, "dq": d_q, "dk": d_k, "dv": d_v}
 
 
 @cache

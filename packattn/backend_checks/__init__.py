@@ -1,4 +1,4 @@
-"""Checks of a backend against dense attention, for the commands and the tests."""
+"""Checks of a backend against the dense reference, for the commands and the tests."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from packattn.layout import Layout
 
 __all__: list[str] = []
 
-# Empty and single tokens, one either side of a tile, both size classes, and several key tiles.
+# Documents of 0 and 1 tokens, of one less and one more than a tile, and of several KV tiles. The
+# kernels take separate paths for short and long documents, and these reach both.
 LENGTHS = (1, 0, 17, 63, 65, 130, 290)
 PADDING = 5
-# The second is long enough for the backward that `deterministic=False` allows.
+# The middle one is long enough for `deterministic=False` to choose the non-deterministic backward.
 MIXED_LENGTHS = (37, 790, 130)
 
 
 def checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
-    """By title. Each raises `Mismatch` if it finds a fault."""
+    """The checks by title. Each raises `Mismatch` if it finds a fault."""
     pack = config, Layout.from_lengths(LENGTHS), sum(LENGTHS) + PADDING
     checks: dict[str, Callable[[], None]] = {
         "output and gradients": partial(accuracy.check, *pack),

@@ -1,8 +1,8 @@
 """The counting probe: shows exactly which pairs of query and key each pass visited.
 
-With q or k at zero, a query that sees `n` keys gives each the weight `1 / n`. One-hot rows sort the
-pairs into channels, and a factor of `n` makes each pair add about 1 to its channel. So a pair too
-many or too few stands far above the rounding, where in a plain output it would drown.
+With q or k at zero, a query that sees `n` keys gives each the probability `1 / n`. One-hot inputs
+send each pair to one channel of the head dim, and a factor of `n` makes it add about 1 there. So an
+extra or missing pair is far larger than the rounding error, which would hide it on random inputs.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packattn.backend_checks.accuracy import dense, require_close
+from packattn.backend_checks.accuracy import require_close
+from packattn.backend_checks.blocked_reference import dense
 from packattn.backend_checks.config import BackendConfig, Inputs
 from packattn.layout import Boundaries
 
-_A_QUARTER_OF_A_PAIR = 0.25
+_TOLERANCE = 0.25  # pairs
 
 
 def check(
@@ -28,25 +29,25 @@ def check(
     **options: Any,
 ) -> None:
     options = options | {"scale": 1.0}
-    zero = Inputs(*map(torch.zeros_like, config.inputs(tokens, kv_tokens)[:4]))
-    seen = dense(zero, layout, torch.float64, **options)["lse"].exp().T[:, :, None]
-    n = seen.to(zero.q)
+    zero = config.inputs(tokens, kv_tokens).map(torch.zeros_like)
+    keys_seen = dense(zero, layout, torch.float64, **options)["lse"].exp().T[:, :, None]
+    n = keys_seen.to(zero.q)
 
     # For dQ and dK, values of alternating sign keep each pair's term of dS away from 0.
-    signs, weight = zero.v.clone(), zero.d_out.clone()
-    signs[0::2, :, 0], signs[1::2, :, 0], weight[:, :, :1] = 1, -1, n
+    signs, d_out = zero.v.clone(), zero.d_out.clone()
+    signs[0::2, :, 0], signs[1::2, :, 0], d_out[:, :, :1] = 1, -1, n
     probes = {
         ("out", "dv"): Inputs(zero.q, zero.k, _one_hot(zero.v), _one_hot(zero.d_out) * n),
-        ("dq",): Inputs(zero.q, _one_hot(zero.k), signs, weight),
-        ("dk",): Inputs(_one_hot(zero.q), zero.k, signs, weight),
+        ("dq",): Inputs(zero.q, _one_hot(zero.k), signs, d_out),
+        ("dk",): Inputs(_one_hot(zero.q), zero.k, signs, d_out),
     }
     for names, inputs in probes.items():
         found = config.run(inputs, layout, **options)
         expected = dense(inputs, layout, torch.float64, **options)
         for name in names:
-            factor = seen if name == "out" else 1
+            factor = keys_seen if name == "out" else 1
             counts = found[name].cpu() * factor, expected[name] * factor
-            require_close(f"the count of pairs in {name}", *counts, _A_QUARTER_OF_A_PAIR)
+            require_close(f"the count of pairs in {name}", *counts, _TOLERANCE)
 
 
 def _one_hot(like: Tensor) -> Tensor:

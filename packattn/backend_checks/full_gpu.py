@@ -1,8 +1,8 @@
-"""A pack that fills the GPU several times over, at the price of a reference for a small one.
+"""A pack that fills the GPU several times over, checked with the reference of a small one.
 
-On a small pack no block of a persistent kernel takes a second work tile, so nothing shows whether
-its pipeline and barriers survive from one to the next. Here a small pack is repeated, and each copy
-must give what the pack gives alone.
+On a small pack no thread block of a persistent kernel takes a second work tile, so nothing shows
+whether its pipeline and barriers carry over from one to the next. Here a small pack is repeated,
+and each copy must give what the pack gives alone.
 """
 
 from __future__ import annotations
@@ -13,23 +13,23 @@ import torch
 from torch import Tensor
 
 from packattn.backend_checks import accuracy, isolation
-from packattn.backend_checks.config import BackendConfig, Inputs, Results
+from packattn.backend_checks.config import BackendConfig, Results
 from packattn.backends import gpu
 from packattn.layout import Layout
 
 WORK_TILES_PER_SM = 8
-_MOST_TOKENS_IN_A_TILE = 128
+_MAX_TILE_TOKENS = 128
 
 
 def check(config: BackendConfig, lengths: Sequence[int], deterministic: bool) -> None:
-    """Bit for bit if `deterministic`, and otherwise to the accuracy that the pack needs alone."""
+    """If `deterministic`, the copies must match bit for bit. Otherwise each must be accurate."""
     target = gpu.driver.describe(config.device)
     assert target is not None
-    tiles = config.kv_heads * sum(-(-length // _MOST_TOKENS_IN_A_TILE) for length in lengths)
+    tiles = config.kv_heads * sum(-(-length // _MAX_TILE_TOKENS) for length in lengths)
     copies = -(-WORK_TILES_PER_SM * target.multiprocessors // tiles)
 
     inputs, layout = config.inputs(sum(lengths)), Layout.from_lengths(lengths)
-    repeated = Inputs(*(x.repeat(copies, 1, 1) for x in inputs[:4]))
+    repeated = inputs.map(lambda x: x.repeat(copies, 1, 1))
     results = config.run(
         repeated, Layout.from_lengths([*lengths] * copies), deterministic=deterministic
     )

@@ -1,25 +1,26 @@
-"""NaN and infinity in the neighbours and the padding change no bit, and padding stays zero."""
+"""NaN or infinity in other documents or in padding changes no bit, and padding stays zero."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packattn.backend_checks.config import BackendConfig, Inputs, Mismatch, Results
+from packattn.backend_checks.config import BackendConfig, Mismatch, Results
 from packattn.layout import Layout, segments_of
 
 
 def check(config: BackendConfig, layout: Layout, tokens: int, **options: Any) -> None:
     layout = layout.to(config.device)
     segment, _, real = segments_of(layout).locate_tokens(tokens)
-    rank = (layout.lengths > 0).cumsum(0)[segment.clamp(max=len(layout.lengths) - 1)]
+    document = (layout.lengths > 0).cumsum(0)[segment.clamp(max=len(layout.lengths) - 1)]
     inputs = config.inputs(tokens)
     clean = config.run(inputs, layout, **options)
     for parity, poison in (0, torch.nan), (1, torch.inf):
-        kept = real & (rank % 2 == parity)
-        poisoned = Inputs(*(x.masked_fill(~kept[:, None, None], poison) for x in inputs[:4]))
+        kept = real & (document % 2 == parity)
+        poisoned = inputs.map(partial(torch.masked_fill, mask=~kept[:, None, None], value=poison))
         results = config.run(poisoned, layout, **options)
         require_same_bits(
             rows(results, kept), rows(clean, kept), f"with {poison} in its neighbours"
@@ -30,6 +31,7 @@ def check(config: BackendConfig, layout: Layout, tokens: int, **options: Any) ->
 
 
 def rows(results: Results, tokens: Tensor | slice) -> Results:
+    """The part of each result that belongs to `tokens`."""
     return {
         name: x[:, tokens] if name == "lse" else x[tokens]
         for name, x in results.items()

@@ -8,21 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-
-class Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    d_out: Tensor
-
-
-class Answer(NamedTuple):
-    out: Tensor
-    d_q: Tensor
-    d_k: Tensor
-    d_v: Tensor
+from packattn.backend_checks.config import Inputs
 
 
 class Work(NamedTuple):
@@ -83,13 +70,13 @@ class Case:
         return Work(self.forward_work.flops * 5 // 2, self.forward_work.bytes * 2)
 
     def inputs(self) -> Inputs:
-        generator = torch.Generator(self.device).manual_seed(0)
-
-        def normal(heads: int) -> Tensor:
-            shape = self.tokens, heads, self.head_dim
-            return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
-
-        return Inputs(*map(normal, (self.heads, self.kv_heads, self.kv_heads, self.heads)))
+        """Drawn on the device, which is much faster than the CPU for a pack of this size."""
+        return Inputs.draw(
+            torch.Generator(self.device).manual_seed(0),
+            self.dtype,
+            q=(self.tokens, self.heads, self.head_dim),
+            v=(self.tokens, self.kv_heads, self.head_dim),
+        )
 
     def summary(self) -> dict[str, Any]:
         """For a result file."""

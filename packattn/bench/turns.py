@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from packattn.backend_checks import accuracy, blocked_reference
+from packattn.backend_checks.config import Inputs, Mismatch, Results
 from packattn.backends import gpu
 from packattn.backends.cuda import extension
-from packattn.bench import accuracy, memory, timer
-from packattn.bench.case import Answer, Case, Inputs
+from packattn.bench import memory, timer
+from packattn.bench.case import Case
 from packattn.bench.ceilings import Ceilings
 from packattn.bench.contenders.base import Contender, Unavailable
 
@@ -39,8 +41,8 @@ class _Entry:
     """A contender with the inputs in its own arrangement."""
 
     def __init__(self, contender: Contender, inputs: Inputs) -> None:
-        *qkv, self.d_out = map(contender.arrange, inputs)
-        self.q, self.k, self.v = (x.detach().requires_grad_() for x in qkv)
+        q, k, v, self.d_out, _ = inputs.map(contender.arrange)
+        self.q, self.k, self.v = (x.detach().requires_grad_() for x in (q, k, v))
         self.contender, self.shared = contender, contender.set_up()
 
     def forward(self) -> Tensor:
@@ -52,9 +54,11 @@ class _Entry:
     def step(self) -> None:
         self.backward(self.forward())
 
-    def answer(self) -> Answer:
+    def results(self) -> Results:
         out = self.forward()
-        return Answer(*map(self.contender.restore, (out.detach(), *self.backward(out))))
+        dq, dk, dv = self.backward(out)
+        arranged = {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
+        return {name: self.contender.restore(x) for name, x in arranged.items()}
 
     def peak_bytes(self) -> int | None:
         """Of the inputs, the set-up and a forward and backward."""
@@ -77,7 +81,9 @@ def enter(make: Make, cases: Sequence[Case], build: bool) -> list[Record | None]
         torch.cuda.set_device(device)  # some peers launch on the current device
     records = [_attempt(make, case)[1] for case in cases]
     if not all(records):  # load the reference's libraries now, while others load theirs
-        accuracy.expected_answer(case := small(cases[0]), case.inputs())
+        case = small(cases[0])
+        for dtype in torch.float32, case.dtype:
+            blocked_reference.dense(case.inputs(), case.offsets, dtype, device=device)
     return records
 
 
@@ -109,9 +115,9 @@ def take_turn(make: Make, case: Case, ceilings: Ceilings, seconds: float, check:
         entry = _Entry(contender, inputs)
         record: Record = {"status": "ok"}
         if check:
-            expected = accuracy.expected_answer(case, inputs)
-            record["error"] = accuracy.check(entry.answer(), expected, case.dtype)
-            del expected
+            record["error"] = accuracy.compare_large(
+                entry.results(), inputs, case.offsets, causal=case.causal
+            )
             record["peak_bytes"] = entry.peak_bytes()
         else:
             entry.step()
@@ -154,7 +160,7 @@ def _attempt(function: Callable[[Case], object], case: Case) -> tuple[Any, Recor
         return function(case), None
     except Unavailable as error:
         return None, {"status": "unavailable", "reason": str(error)}
-    except accuracy.WrongAnswer as error:
+    except Mismatch as error:
         return None, {"status": "wrong", "reason": str(error)}
     except Exception as error:
         try:

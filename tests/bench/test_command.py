@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from packattn.bench import accuracy, results, timer, workloads
+from packattn.bench import results, timer, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS
 from packattn.bench.contenders.base import Unavailable
@@ -122,14 +122,6 @@ def test_a_slow_task_leaves_a_fast_one_its_samples():
     tasks, cpu = {"slow": task(100), "fast": task(1)}, torch.device("cpu")
     timings = timer.measure(tasks, cpu, seconds=80, cold=False, clock=lambda: now[0])
     assert (timings["slow"].samples, timings["fast"].samples) == (5, 40)
-
-
-@pytest.mark.parametrize("causal", [True, False])
-def test_the_reference_in_blocks_is_the_reference(monkeypatch, causal):
-    case = Case("mixed", (2, 1, 3, 40, 5, 9), 2, 1, 8, torch.float32, torch.device("cpu"), causal)
-    whole = accuracy.expected_answer(case, case.inputs())
-    monkeypatch.setattr(accuracy, "_FEW_SCORES", 2 * 16**2)
-    torch.testing.assert_close(accuracy.expected_answer(case, case.inputs()), whole)
 
 
 def test_cudnn_is_kept_from_the_lengths_that_overrun_its_buffer(monkeypatch):

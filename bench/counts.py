@@ -2,7 +2,7 @@
 
     python -m bench.counts --workloads gsm8k --groups 1 4
 
-These are counts, not speeds. Each contender's answer is checked before its counts are believed.
+These are counts, not speeds. Each contender must pass the accuracy check.
 """
 
 from __future__ import annotations
@@ -19,10 +19,14 @@ import emulator
 import packattn
 from bench import fa2
 from emulator import extension
+from packattn import tables
 from packattn.backend_checks import accuracy
 from packattn.backend_checks.config import Inputs, Results
 from packattn.bench import results, workloads
 from packattn.bench.case import Case
+
+_HEADER = "touched", "requested", "FLOPs", "instructions", "launches"
+_WIDTHS = (15, *map(len, _HEADER))
 
 
 class Counts(NamedTuple):
@@ -34,8 +38,8 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, launches: list[emulator.LaunchRecord]) -> Counts:
-        sums = (sum(getattr(launch, name) for launch in launches) for name in cls._fields[:-1])
-        return cls(*sums, len(launches))
+        sums = {name: sum(getattr(x, name) for x in launches) for name in cls._fields[:-1]}
+        return cls(**sums, launches=len(launches))
 
 
 def _ours(case: Case, inputs: Inputs, **options: Any) -> Results:
@@ -59,9 +63,12 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Results]] = {
 
 
 def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Case:
-    """One key head: every count grows in step with their number."""
+    """One KV head: every count is proportional to their number."""
     lengths = tuple(workloads.lengths_of(workload, tokens))
-    return Case(workload, lengths, group, 1, head_dim, torch.bfloat16, torch.device("cpu"))
+    return Case(
+        workload, lengths, heads=group, kv_heads=1, head_dim=head_dim, dtype=torch.bfloat16,
+        device=torch.device("cpu"),
+    )  # fmt: skip
 
 
 def count(contender: str, case: Case, arch: str) -> Counts:
@@ -73,19 +80,24 @@ def count(contender: str, case: Case, arch: str) -> Counts:
 
 
 def floor(case: Case) -> tuple[int, int]:
-    """The least bytes, and the useful FLOPs."""
-    forward, backward = case.forward_work, case.backward_work
+    """The fewest bytes that any kernel must move, and the FLOPs on visible pairs."""
+    forward, backward = case.forward_cost, case.backward_cost
     return forward.bytes + backward.bytes, forward.flops + backward.flops
 
 
 def _row(name: str, counts: Counts, case: Case, peer: Counts | None) -> str:
     least_bytes, useful = floor(case)
-    row = f"  {name:13}{counts.bytes_touched / least_bytes:8.2f}"
-    row += f"{counts.bytes_requested / least_bytes:10.2f}{counts.tensor_flops / useful:7.2f}"
-    row += f"{counts.instructions / case.tokens / case.heads:13.0f}{counts.launches:9}"
+    cells = [
+        f"  {name}",
+        f"{counts.bytes_touched / least_bytes:.2f}",
+        f"{counts.bytes_requested / least_bytes:.2f}",
+        f"{counts.tensor_flops / useful:.2f}",
+        f"{counts.instructions / case.tokens / case.heads:.0f}",
+        str(counts.launches),
+    ]
     if peer is not None and peer is not counts:
-        row += "   " + " ".join(f"{a / b:.2f}" for a, b in zip(counts[:4], peer, strict=False))
-    return row
+        cells += [f"{ours / theirs:.2f}" for ours, theirs in zip(counts[:4], peer, strict=False)]
+    return tables.row(cells, _WIDTHS)
 
 
 def main() -> None:
@@ -93,8 +105,8 @@ def main() -> None:
     add = parser.add_argument
     add("--workloads", nargs="+", default=list(workloads.QUANTILES), metavar="NAME")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--groups", nargs="+", type=int, default=[1, 4], help="query heads to a key head")
-    add("--head-size", type=int, choices=[64, 128], default=128)
+    add("--groups", nargs="+", type=int, default=[1, 4], help="GQA groups: query heads per KV head")
+    add("--head-dim", "--head-size", type=int, choices=[64, 128], default=128)
     add("--tokens", type=int, default=8192)
     add("--arch", choices=["sm_80", "sm_89", "sm_90"], default="sm_80")
     add("--json", type=Path, metavar="FILE")
@@ -104,14 +116,12 @@ def main() -> None:
 
     result = results.start("counts", "emulated", torch.device("cpu"))
     result.update(arch=arguments.arch, flash_attn=fa2.source.VERSION, cases=[])
-    print("Bytes are over the floor and FLOPs over the useful work. Instructions are a warp's, for")
-    print("each token and head. The last four figures are those counts over FlashAttention 2's.")
+    print("Bytes and FLOPs are multiples of the minimum. Instructions are a warp's, for each token")
+    print("and head. The last four figures are those counts divided by FlashAttention 2's.")
     for workload in arguments.workloads:
         for group in arguments.groups:
-            case = make_case(workload, arguments.tokens, group, arguments.head_size)
-            print(
-                f"\n{workload + f', G={group}':15} touched requested  FLOPs instructions launches"
-            )
+            case = make_case(workload, arguments.tokens, group, arguments.head_dim)
+            print(f"\n{tables.row([f'{workload}, G={group}', *_HEADER], _WIDTHS)}")
             found: dict[str, Counts] = {}
             for name in arguments.contenders:
                 found[name] = count(name, case, arguments.arch)

@@ -19,7 +19,7 @@ _PANELS = {
     "tensor_flops": "Tensor FLOPs",
     "instructions": "PTX instructions",
 }
-_COLOURS = {1: "#f2a65a", 4: "#b5311b"}  # by query heads to a key head
+_COLOURS = {1: "#f2a65a", 4: "#b5311b"}  # by GQA group
 
 
 def main() -> None:
@@ -51,7 +51,7 @@ def main() -> None:
                         ours[count] / found["flash-attn-2"][count]
                     )
             places = [index + shift for index in range(len(ratios))]
-            label = f"{group} query head{'s' * (group > 1)} to a key head"
+            label = f"GQA, {group} query heads per KV head" if group > 1 else "No GQA"
             axes.barh(places, list(ratios.values()), 0.4, color=colour, label=label)
         axes.axvline(1, color="#2171b5", linewidth=1.2, label="FlashAttention 2")
         axes.set(

@@ -20,6 +20,7 @@ import emulator
 import packattn
 from emulator import extension
 from emulator.targets import TARGETS
+from packattn import tables
 
 # One causal document, which is the most work that this many tokens can be.
 TOKENS, HEADS, HEAD_DIM = 1024, 4, 128
@@ -48,11 +49,12 @@ def main() -> int:
     parser.add_argument("--arch", nargs="+", choices=TARGETS, default=["sm_80", "sm_90"])
     args = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"{TOKENS} tokens, {HEADS} heads of {HEAD_DIM}; the budget is {BUDGET_SECONDS} s")
+    print(f"{TOKENS} tokens, {HEADS} heads of dim {HEAD_DIM}; the budget is {BUDGET_SECONDS} s")
     slowest = 0.0
     for backend, arch in itertools.product(args.backend, args.arch):
         seconds, instructions = time_pass(backend, arch)
-        print(f"{backend:7} {arch} {seconds:6.2f} s {instructions / 1e6:6.1f} M warp instructions")
+        cells = backend, arch, f"{seconds:.2f} s", f"{instructions / 1e6:.1f} M warp instructions"
+        print(tables.row(cells, (6, 5, 8, 26), left=2))
         slowest = max(slowest, seconds)
     return int(slowest > BUDGET_SECONDS)
 

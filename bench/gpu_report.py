@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import time
 
-START = time.monotonic()  # the deadline covers the imports, which a cold machine is slow with
+START = time.monotonic()  # the deadline covers the imports, which are slow on a fresh machine
 
 import argparse
 import re
@@ -23,8 +23,9 @@ from pathlib import Path
 
 import torch
 
-from bench.report import headline, plan, saved
-from bench.report.driver import Driver
+from bench.report import definitions, headline, saved
+from bench.report.runner import StageRunner
+from packattn import devices
 from packattn.bench import options, results
 
 _STOPPING_SECONDS = 3.0  # before the deadline, to end the stages and to save
@@ -35,7 +36,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     # fmt: off
     add("--stages", nargs="+", type=_stages, metavar="NAME",
-        help=f"run these, finished or not. `check` is every check-*. {', '.join(plan.plan(None))}")
+        help=f"run these, finished or not. `check` is every check-*. {', '.join(_stage_names())}")
     add("--folder", type=Path, help="for the report, log and tuning (default: bench/results)")
     add("--output", type=Path, metavar="FILE",
         help="the report, within --folder if that is given (default: named for the GPU)")
@@ -43,7 +44,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--deadline", type=options.time_limit, metavar="S", help="end within this many seconds")
     add("--limit", type=options.time_limit, metavar="S", help="for each stage, in place of its own")
     add("--tune-budget", type=options.time_limit, metavar="S",
-        help=f"for `packattn tune` (default: {plan.TUNE_BUDGET:g})")
+        help=f"for `packattn tune` (default: {definitions.TUNE_BUDGET:g})")
     add("--commit", help="to record, where the tree has no .git")
     add("--table", type=Path, metavar="FILE", help="only print this report's headline, as Markdown")
     # fmt: on
@@ -53,14 +54,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _stage_names() -> list[str]:
+    return list(definitions.stages(arch=None))
+
+
 def _stages(word: str) -> list[str]:
-    names = [name for name in plan.plan(None) if f"{name}-".startswith(f"{word}-")]
+    names = [name for name in _stage_names() if f"{name}-".startswith(f"{word}-")]
     if not names:
-        raise argparse.ArgumentTypeError(f"{word!r} is none of {', '.join(plan.plan(None))}")
+        raise argparse.ArgumentTypeError(f"{word!r} is none of {', '.join(_stage_names())}")
     return names
 
 
-def _destination(arguments: argparse.Namespace, report: saved.Report) -> Path:
+def _destination(arguments: argparse.Namespace, report: saved.GpuReport) -> Path:
     model = report["hardware"].get("gpu", {}).get("name")
     name = re.sub(r"\W+", "-", model or "rehearsal").lower() + ".json"
     if arguments.folder:
@@ -73,8 +78,8 @@ def _destination(arguments: argparse.Namespace, report: saved.Report) -> Path:
     return path
 
 
-def _continue(report: saved.Report, path: Path, resume: Path | None) -> None:
-    """Take over the earlier report's stages and log, unless they are of other code."""
+def _continue(report: saved.GpuReport, path: Path, resume: Path | None) -> None:
+    """Take over the earlier report's stages and log, unless they measured other code."""
     source, log = resume or path, path.with_suffix(".log")
     earlier = results.read(source) if resume or path.exists() else None
     if earlier and (reason := saved.why_not_continued(earlier, report)):
@@ -92,7 +97,7 @@ def _continue(report: saved.Report, path: Path, resume: Path | None) -> None:
 
 def run(arguments: argparse.Namespace, start: float) -> int:
     """1 if a stage failed. The deadline is no failure, and a signal gives 128 plus its number."""
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device(devices.default_name(), 0)
     kind = "gpu report" if device.type == "cuda" else "rehearsal"
     report = results.start(kind, "measured", device)
     report.update(commit=arguments.commit or report["commit"], sources=saved.sources_digest())
@@ -111,15 +116,15 @@ def run(arguments: argparse.Namespace, start: float) -> int:
     handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
     try:
         with path.with_suffix(".log").open("a") as log:
-            budget = arguments.tune_budget or plan.TUNE_BUDGET
-            driver = Driver(report, path, log, arguments.limit, budget)
-            driver.say(results.describe(report))
+            budget = arguments.tune_budget or definitions.TUNE_BUDGET
+            runner = StageRunner(report, path, log, limit=arguments.limit, tune_budget=budget)
+            runner.say(results.describe(report))
             if kind == "rehearsal":
-                driver.say("There is no GPU, so this is a rehearsal.")
-            names = driver.choose([name for found in arguments.stages or () for name in found])
-            if reason := driver.run(names, why_stop):
-                driver.say(f"Stopped by {reason}. A later run does the rest.")
-            driver.say(f"Wrote {path}")
+                runner.say("There is no GPU, so this is a rehearsal.")
+            names = runner.choose([name for found in arguments.stages or () for name in found])
+            if reason := runner.run(names, why_stop):
+                runner.say(f"Stopped by {reason}. A later run does the rest.")
+            runner.say(f"Wrote {path}")
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -23,37 +23,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packattn import tables
 from packattn.bench.workloads import draw, read_histogram
 from packattn.packing import pack
 
 SPEEDUP_OVER_LIGHTBINPACK = 3
-MOST_BYTES = 10**9
-MOST_SECONDS = 10
+MAX_BYTES = 10**9
+MAX_SECONDS = 10
+_WIDTHS = (17, 16, 12, 8, 8)
 
 
-class Case(NamedTuple):
+class PackingProblem(NamedTuple):
     source: Path | str
     documents: int | None  # None is the whole histogram
     capacity: int
 
 
-class Result(NamedTuple):
+class PackerFigures(NamedTuple):
     packs: int
     efficiency: float
     seconds: float
     peak_bytes: int  # of the whole process, with torch and the input
 
 
-def lengths_of(case: Case) -> Any:
+def lengths_of(problem: PackingProblem) -> Any:
     generator = np.random.default_rng(0)
-    if isinstance(case.source, Path):
-        histogram = read_histogram(case.source)
+    if isinstance(problem.source, Path):
+        histogram = read_histogram(problem.source)
         pool = np.repeat(np.array(list(histogram), np.int32), list(histogram.values()))
     else:
-        pool = np.array(draw(case.source, 200_000_000), np.int32)
+        pool = np.array(draw(problem.source, 200_000_000), np.int32)
     generator.shuffle(pool)
-    lengths = pool if case.documents is None else generator.choice(pool, case.documents)
-    return np.minimum(lengths, case.capacity, out=lengths)
+    lengths = pool if problem.documents is None else generator.choice(pool, problem.documents)
+    return np.minimum(lengths, problem.capacity, out=lengths)
 
 
 # Each contender turns the lengths into its own kind of input, which is not timed.
@@ -64,9 +66,7 @@ def ours(algorithm: Any, lengths: Any, capacity: int) -> Callable[[], Any]:
 
 
 def lightbinpack(lengths: Any, capacity: int) -> Callable[[], Any]:
-    from lightbinpack import obfd
-
-    return partial(obfd, lengths.tolist(), capacity)
+    return partial(importlib.import_module("lightbinpack").obfd, lengths.tolist(), capacity)
 
 
 def trl(lengths: Any, capacity: int) -> Callable[[], Any]:
@@ -90,9 +90,9 @@ CONTENDERS: dict[str, Callable[[Any, int], Callable[[], Any]]] = {
 }
 
 
-def measure(name: str, case: Case, repeats: int) -> Result:
-    lengths = lengths_of(case)
-    run, seconds = CONTENDERS[name](lengths, case.capacity), []
+def measure(name: str, problem: PackingProblem, repeats: int) -> PackerFigures:
+    lengths = lengths_of(problem)
+    run, seconds = CONTENDERS[name](lengths, problem.capacity), []
     for _ in range(repeats):
         start = time.process_time()
         packs = run()
@@ -100,29 +100,30 @@ def measure(name: str, case: Case, repeats: int) -> Result:
         count = len(packs)
         del packs
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    efficiency = lengths.sum(dtype=np.int64) / (count * case.capacity)
-    return Result(count, efficiency, min(seconds), peak * (1 if sys.platform == "darwin" else 1024))
+    efficiency = lengths.sum(dtype=np.int64) / (count * problem.capacity)
+    return PackerFigures(
+        count, efficiency, min(seconds), peak * (1 if sys.platform == "darwin" else 1024)
+    )
 
 
-def compare(case: Case, repeats: int, with_trl: bool) -> dict[str, Result]:
-    name = getattr(case.source, "name", case.source)
-    print(f"\n{name}, {f'{case.documents:,}' if case.documents else 'all'} at {case.capacity:,}")
+def compare(problem: PackingProblem, repeats: int, with_trl: bool) -> dict[str, PackerFigures]:
+    name = getattr(problem.source, "name", problem.source)
+    documents = f"{problem.documents:,}" if problem.documents else "all"
+    print(f"\n{name}, {documents} at {problem.capacity:,}")
     results = {}
     for name in CONTENDERS:
         package = name.split()[0]
         if package == "trl" and not with_trl:
             continue
         if importlib.util.find_spec(package) is None:
-            print(f"  {name:<18} not installed")
+            print(tables.row([name, "not installed"], _WIDTHS, indent=2))
             continue
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             times = 1 if package == "trl" else repeats
-            result = results[name] = process.submit(measure, name, case, times).result()
-        print(
-            f"  {name:<18} {result.packs:>10,} packs  {result.efficiency:7.2%} full  "
-            f"{result.seconds:6.2f} s  {result.peak_bytes / 1e9:5.2f} GB",
-            flush=True,
-        )
+            result = results[name] = process.submit(measure, name, problem, times).result()
+        cells = [name, f"{result.packs:,} packs", f"{result.efficiency:.2%} full"]
+        cells += [f"{result.seconds:.2f} s", f"{result.peak_bytes / 1e9:.2f} GB"]
+        print(tables.row(cells, _WIDTHS, indent=2), flush=True)
     return results
 
 
@@ -135,24 +136,26 @@ def main() -> int:
     short, long = arguments.histogram or "wikipedia", arguments.long_tailed or "r1"
     print(f"{platform.machine()}, Python {platform.python_version()}, NumPy {np.__version__}")
 
-    whole = Case(short, None if arguments.histogram else 16_000_000, 512)
+    whole = PackingProblem(short, None if arguments.histogram else 16_000_000, 512)
     results = compare(whole, arguments.repeats, with_trl=False)
     best, peer = results["packattn best"], results.get("lightbinpack obfd")
     speedup = peer.seconds / best.seconds if peer else float("nan")
     targets = {
         f"{speedup:.1f} times as fast as lightbinpack": speedup >= SPEEDUP_OVER_LIGHTBINPACK,
-        f"{best.peak_bytes / 1e9:.2f} GB at the peak": best.peak_bytes < MOST_BYTES,
+        f"{best.peak_bytes / 1e9:.2f} GB at the peak": best.peak_bytes < MAX_BYTES,
     }
-    compare(Case(short, 1_000_000, 512), arguments.repeats, with_trl=True)
+    compare(PackingProblem(short, 1_000_000, 512), arguments.repeats, with_trl=True)
     for capacity in (8192, 131_072):
-        results = compare(Case(long, 1_000_000, capacity), arguments.repeats, with_trl=False)
+        results = compare(
+            PackingProblem(long, 1_000_000, capacity), arguments.repeats, with_trl=False
+        )
         seconds = results["packattn best"].seconds
-        targets[f"{seconds:.1f} s at capacity {capacity:,}"] = seconds <= MOST_SECONDS
-    compare(Case(long, 100_000, 131_072), arguments.repeats, with_trl=True)
+        targets[f"{seconds:.1f} s at capacity {capacity:,}"] = seconds <= MAX_SECONDS
+    compare(PackingProblem(long, 100_000, 131_072), arguments.repeats, with_trl=True)
 
     print()
     for what, met in targets.items():
-        print(f"{'met' if met else 'MISSED':<7}{what}")
+        print(tables.row(["met" if met else "MISSED", what], [6]))
     return 0 if all(targets.values()) else 1
 
 

@@ -15,14 +15,14 @@ from torch import Tensor
 
 import packattn
 from examples.gpt import GPT
-from packattn import Layout
+from packattn import Layout, devices, tables
 from packattn.bench import options, results, timer
 
 PROMPT, RESPONSES, RESPONSE = 512, 8, 64
 VOCABULARY = 256
 
 
-def step(model: GPT, ids: Tensor, layout: Layout, positions: Tensor, pairs: Tensor) -> Tensor:
+def step(model: GPT, ids: Tensor, layout: Layout, *, positions: Tensor, pairs: Tensor) -> Tensor:
     with packattn.packed(layout):
         logits = model(ids[None], positions)[0]
     loss = F.cross_entropy(logits[pairs[0]].float(), ids[pairs[1]])
@@ -32,11 +32,11 @@ def step(model: GPT, ids: Tensor, layout: Layout, positions: Tensor, pairs: Tens
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device")
+    devices.add_argument(parser)
     parser.add_argument("--seconds", type=options.seconds, default=5.0)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
-    device = options.choose_device(arguments.device)
+    device = devices.resolve(arguments.device)
 
     torch.manual_seed(0)
     width, layers = (2048, 8) if device.type == "cuda" else (128, 2)
@@ -44,7 +44,7 @@ def main() -> None:
     model.to(device, options.default_dtype(device))
     prompt = torch.randint(VOCABULARY, (PROMPT,))
     responses = torch.randint(VOCABULARY, (RESPONSES, RESPONSE))
-    forms = {
+    packs = {
         "repeated": (
             torch.cat([prompt.expand(RESPONSES, -1), responses], 1).flatten(),
             Layout.from_lengths([PROMPT + RESPONSE] * RESPONSES),
@@ -55,20 +55,22 @@ def main() -> None:
         ),
     }
     tasks = {}
-    for name, (ids, layout) in forms.items():
+    for name, (ids, layout) in packs.items():
         positions, pairs = layout.position_ids(), torch.stack(layout.target_indices())
         answers = pairs[:, positions[pairs[1]] >= PROMPT]
         tasks[name] = partial(
-            step, model, *(x.to(device) for x in (ids, layout, positions, answers))
-        )
+            step, model, ids.to(device), layout.to(device), positions=positions.to(device),
+            pairs=answers.to(device),
+        )  # fmt: skip
 
     result = results.start("shared prefix", "measured", device)
     result.update(model={"width": width, "layers": layers}, forms={})
     print(results.describe(result))
     for name, timing in timer.measure(tasks, device, seconds=arguments.seconds).items():
-        tokens, loss = len(forms[name][0]), float(tasks[name]())
+        tokens, loss = len(packs[name][0]), float(tasks[name]())
         result["forms"][name] = {"tokens": tokens, "loss": loss, "time": timing._asdict()}
-        print(f"{name:9}{tokens:6,} tokens  loss {loss:.5f}  {timing.median * 1e3:7.1f} ms")
+        cells = name, f"{tokens:,} tokens", f"loss {loss:.5f}", f"{timing.median * 1e3:.1f} ms"
+        print(tables.row(cells, (8, 12, 12, 10)))
     if arguments.json:
         results.write(arguments.json, result)
 

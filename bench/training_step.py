@@ -17,10 +17,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from examples.gpt import GPT, Block
+from packattn import devices, tables
 from packattn.arguments import build_call
 from packattn.backends import BACKENDS, choose
 from packattn.bench import options, results, timer, workloads
@@ -30,16 +31,16 @@ from packattn.bench.contenders.base import Contender
 from packattn.layout import Layout
 
 HEAD_DIM = 64
-STEPS = 4  # whose documents are sorted together; a larger pool would leave a little less padding
+STEPS = 4  # their documents are sorted together. More steps would leave a little less padding
 IGNORED = -100
 # Padding makes a batch of alpaca six times as large, and a padded token holds about 650 KB.
 GPU_BYTES_PER_TOKEN = 5_000_000
-# Not cuDNN, which torch prefers on sm_90, and which plans anew for each batch's length.
+# Not cuDNN, which torch prefers on sm_90, and which builds a graph for each batch's length.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-Step = Callable[[GPT], Tensor]
+BatchLoss = Callable[[GPT], Tensor]
 
 
-def padded_step(lengths: list[int], vocabulary: int, device: torch.device) -> Step:
+def padded_step(lengths: list[int], vocabulary: int, device: torch.device) -> BatchLoss:
     positions = torch.arange(max(lengths), device=device)
     ids = (positions % vocabulary).expand(len(lengths), -1)
     is_target = positions + 1 < torch.tensor(lengths, device=device)[:, None]
@@ -52,7 +53,7 @@ def padded_step(lengths: list[int], vocabulary: int, device: torch.device) -> St
     return step
 
 
-def packed_step(contender: Contender, vocabulary: int) -> Step:
+def packed_step(contender: Contender, vocabulary: int) -> BatchLoss:
     positions = Layout.from_lengths(contender.case.lengths).position_ids().to(contender.case.device)
     ids = positions % vocabulary
     labels = ids.masked_fill(positions == 0, IGNORED).roll(-1)
@@ -63,7 +64,8 @@ def packed_step(contender: Contender, vocabulary: int) -> Step:
         for block in model.blocks:
             assert isinstance(block, Block)
             qkv = block.qkv(x).unflatten(1, (3, block.heads, -1)).unbind(1)
-            out = contender.restore(contender.attend(*map(contender.arrange, qkv), shared))
+            q, k, v = map(contender.arrange, qkv)
+            out = contender.restore(contender.attend(q, k, v, shared))
             x = x + block.mix(out.flatten(1))
             x = x + block.mlp(x)
         return _loss(model.head(x), labels)
@@ -75,7 +77,7 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum")
 
 
-def _train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: list[Step]) -> None:
+def _train(model: GPT, optimizer: torch.optim.Optimizer, steps: list[BatchLoss]) -> None:
     for step in steps:
         optimizer.zero_grad()
         step(model).backward()
@@ -100,12 +102,12 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
     def batches(documents: list[int]) -> list[list[int]]:
         return [documents[at : at + size] for at in range(0, len(documents), size)]
 
-    def packed(name: str) -> list[Step]:
-        cases = (
-            Case(workload, tuple(b), heads, heads, HEAD_DIM, dtype, device)
-            for b in batches(lengths)
+    def packed(name: str) -> list[BatchLoss]:
+        case = partial(
+            Case, heads=heads, kv_heads=heads, head_dim=HEAD_DIM, dtype=dtype, device=device
         )
-        return [packed_step(CONTENDERS[name](case), vocabulary) for case in cases]
+        contenders = (CONTENDERS[name](case(workload, tuple(b))) for b in batches(lengths))
+        return [packed_step(contender, vocabulary) for contender in contenders]
 
     peer = "torch-varlen" if on_gpu else "sdpa-loop"
     ours = f"packattn-{backend_of_auto(heads, dtype, device)}"
@@ -118,9 +120,11 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
     torch.manual_seed(0)
     model = GPT(vocabulary, width, heads, layers, max(lengths)).to(device, dtype)
     with torch.no_grad():
-        losses = torch.stack([sum(step(model) for step in steps) for steps in ways.values()])
+        losses = torch.stack(
+            [torch.stack([s(model) for s in steps]).sum() for steps in ways.values()]
+        )
     if not torch.allclose(losses, losses[0], rtol=2e-3 if on_gpu else 1e-5):
-        raise RuntimeError(f"the ways do not compute the same loss: {losses.tolist()}")
+        raise RuntimeError(f"the padded and packed steps give different losses: {losses.tolist()}")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tasks = {name: partial(_train, model, optimizer, steps) for name, steps in ways.items()}
@@ -141,14 +145,15 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", nargs="+", default=["sst2", "alpaca", "gsm8k"])
-    parser.add_argument("--device")
+    devices.add_argument(parser)
     parser.add_argument("--seconds", type=options.seconds, default=5.0)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
-    device = options.choose_device(arguments.device)
+    device = devices.resolve(arguments.device)
     if arguments.json:
         results.require_writable(arguments.json)
-    result = results.start("training step", "measured", device) | {"cases": []}
+    result = results.start("training step", "measured", device)
+    result["cases"] = []
     print(results.describe(result))
     for workload in arguments.workloads:
         result["cases"].append(case := measure(workload, device, arguments.seconds))
@@ -156,8 +161,8 @@ def main() -> None:
         print(
             "  Packed, torch runs {torch}, and `auto` takes {packattn}".format(**case["attention"])
         )
-        for name, rate in case["tokens_per_second"].items():
-            print(f"  {name:26} {rate:10,.0f} tokens/s")
+        rows = [[name, f"{rate:,.0f} tokens/s"] for name, rate in case["tokens_per_second"].items()]
+        print(tables.aligned(rows, indent=2))
         print(f"  Packing gives {case['gain_from_packing']:.2f} x,", end=" ")
         print(f"and packattn's attention {case['gain_from_packattn']:.2f} x on top of that.")
         if arguments.json:

@@ -1,4 +1,4 @@
-"""The report as a file: which code it is of, how it is continued, and what it says has failed."""
+"""The report as a file: which code it measured, how it is continued, and what has failed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ CUT_SHORT = "cut short"
 FAULTS = ("failed", "timed out")
 FINISHED = ("ok", *FAULTS)
 
-Report = dict[str, Any]
+GpuReport = dict[str, Any]
 
 _CODE = ("packattn", "csrc", "bench", "examples", "tests")
 _SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h")
@@ -24,7 +24,7 @@ _FOLDERS = re.compile(r"(?:(?<![\w./)\]])|(?<=-[IL]))/(?:[\w.+@~-]+/)+")
 
 
 def sources_digest() -> str:
-    """Stands for the commit, since a copy of the tree may have no history, or have been edited."""
+    """Identifies the code. A commit would not: the tree may have no history, or be edited."""
     digest = hashlib.sha256()
     for path in sorted(path for folder in _CODE for path in (ROOT / folder).rglob("*")):
         if path.suffix in _SUFFIXES:
@@ -32,10 +32,10 @@ def sources_digest() -> str:
     return digest.hexdigest()[:16]
 
 
-def why_not_continued(earlier: Report, fresh: Report) -> str | None:
+def why_not_continued(earlier: GpuReport, fresh: GpuReport) -> str | None:
     """Another machine will do, if it has the same GPU model and the same versions."""
 
-    def identity(report: Report) -> dict[str, object]:
+    def identity(report: GpuReport) -> dict[str, object]:
         return {
             "kind": report["kind"],
             "sources": report.get("sources"),
@@ -49,7 +49,7 @@ def why_not_continued(earlier: Report, fresh: Report) -> str | None:
     return None
 
 
-def write(path: Path, report: Report) -> None:
+def write(path: Path, report: GpuReport) -> None:
     results.replace(path, _dumps(report) + "\n")
 
 
@@ -58,7 +58,7 @@ def without_paths(text: str) -> str:
     return _FOLDERS.sub(".../", text.replace(f"{ROOT}/", "./"))
 
 
-def failed_kernels(report: Report) -> dict[str, str]:
+def failed_kernels(report: GpuReport) -> dict[str, str]:
     """Each backend, or "sm80", that has failed, and the stage that found it."""
     return {
         record["judges"]: name
@@ -67,8 +67,8 @@ def failed_kernels(report: Report) -> dict[str, str]:
     }
 
 
-def dropped_contenders(report: Report) -> set[str]:
-    """Those that hung, crashed or lost the device in the headline.
+def dropped_contenders(report: GpuReport) -> set[str]:
+    """The contenders that hung, crashed or lost the device in the headline.
 
     One of ours gets another chance once it passes its check: its build may only have been slow.
     """
@@ -82,7 +82,7 @@ def dropped_contenders(report: Report) -> set[str]:
 
 
 def _dumps(value: Any, indent: str = "") -> str:
-    """With a line for each contender of a case, not for each number."""
+    """JSON with a line for each contender of a case, not for each number."""
     if _depth(value) <= 2:
         return json.dumps(_scrubbed(value), separators=(",", ":"), allow_nan=False)
     inner = f"{indent} "

@@ -1,4 +1,4 @@
-"""One problem to time, and the least work that solves it."""
+"""One problem to time, and the fewest FLOPs and bytes that solve it."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ import torch
 from packattn.backend_checks.config import Inputs
 
 
-class Work(NamedTuple):
+class Cost(NamedTuple):
     flops: int
     bytes: int
 
 
 @dataclass(frozen=True)
 class Case:
+    """One pack of documents at one shape. `workload` names where its lengths came from."""
+
     workload: str
     lengths: tuple[int, ...]
     heads: int
@@ -31,7 +33,7 @@ class Case:
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError(
-                f"the heads must be a multiple of the key heads, got {self.heads} and "
+                f"the heads must be a multiple of the KV heads, got {self.heads} and "
                 f"{self.kv_heads}"
             )
 
@@ -44,7 +46,7 @@ class Case:
         return self.offsets[-1]
 
     @property
-    def grouped(self) -> bool:
+    def gqa(self) -> bool:
         return self.heads != self.kv_heads
 
     def pairs_in(self, length: int) -> int:
@@ -56,18 +58,18 @@ class Case:
         return sum(map(self.pairs_in, self.lengths))
 
     @property
-    def forward_work(self) -> Work:
-        """Two matmuls over the visible pairs. Reads q, k and v and writes the output, once each."""
+    def forward_cost(self) -> Cost:
+        """Two GEMMs over the visible pairs. Reads q, k and v and writes the output, once each."""
         vectors = 2 * (self.heads + self.kv_heads) * self.tokens
-        return Work(
+        return Cost(
             4 * self.visible_pairs * self.heads * self.head_dim,
             vectors * self.head_dim * self.dtype.itemsize,
         )
 
     @property
-    def backward_work(self) -> Work:
-        """Five matmuls. Moves the forward's four tensors and a gradient for each."""
-        return Work(self.forward_work.flops * 5 // 2, self.forward_work.bytes * 2)
+    def backward_cost(self) -> Cost:
+        """Five GEMMs. Moves the forward's four tensors and a gradient for each."""
+        return Cost(self.forward_cost.flops * 5 // 2, self.forward_cost.bytes * 2)
 
     def inputs(self) -> Inputs:
         """Drawn on the device, which is much faster than the CPU for a pack of this size."""
@@ -79,7 +81,7 @@ class Case:
         )
 
     def summary(self) -> dict[str, Any]:
-        """For a result file."""
+        """For a result file, whose keys are fixed: `head_size` is the head dim."""
         return {
             "workload": self.workload,
             "tokens": self.tokens,

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from packattn.bench import timer
-from packattn.bench.case import Work
+from packattn.bench.case import Cost
 
 
 class Ceilings(NamedTuple):
     bytes_per_second: float  # read plus written, in a large copy
     flops_per_second: float  # in a large square matmul
 
-    def floor(self, work: Work) -> float:
-        """The seconds that `work` takes at whichever ceiling binds."""
-        return max(work.bytes / self.bytes_per_second, work.flops / self.flops_per_second)
+    def floor(self, cost: Cost) -> float:
+        """The seconds that `cost` takes at the tighter of the two ceilings."""
+        return max(cost.bytes / self.bytes_per_second, cost.flops / self.flops_per_second)
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:

@@ -18,7 +18,7 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int | No
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return None
-    # The CPU allocator keeps no statistics, but it tells the profiler of each block.
+    # The CPU allocator keeps no statistics, but it tells the profiler of each allocation.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()

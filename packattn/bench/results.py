@@ -1,4 +1,4 @@
-"""The result file: one JSON envelope for every benchmark. docs/benchmarks.md lists its fields."""
+"""The result file: the JSON fields that all benchmarks share. docs/benchmarks.md lists them."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def write(path: Path, result: dict[str, Any]) -> None:
 
 
 def replace(path: Path, text: str) -> None:
-    """In one step where that can be done, so that a reader or a kill never meets half a file."""
+    """Writes atomically where it can, so that a killed process never leaves half a file."""
     is_special = path.is_symlink() or (path.exists() and not path.is_file())
     if is_special or not os.access(path.parent, os.W_OK):
         path.write_text(text)

@@ -1,4 +1,4 @@
-"""Results as text."""
+"""The results of `packattn bench` as text."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from packattn import tables
 from packattn.bench.contenders import is_ours
 from packattn.bench.timer import Timing
 
@@ -14,14 +15,6 @@ LEGEND = """\
 Times are medians in ms, with half the interquartile range. `eager` is forward plus backward in a
 loop, with the host's time. The rates are for forward plus backward, and count visible pairs only.
 `relative` is the time over that of packattn's fastest backend."""
-
-
-def columns(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is set flush left and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
 
 
 def figure(value: float) -> str:
@@ -35,9 +28,9 @@ def milliseconds(timing: Timing) -> str:
 
 
 def shape_of(case: dict[str, Any]) -> str:
-    heads = f"{case['heads']} head{'s' * (case['heads'] > 1)} of {case['head_size']}"
+    heads = f"{case['heads']} head{'s' * (case['heads'] > 1)} of dim {case['head_size']}"
     if case["kv_heads"] != case["heads"]:
-        heads += f" on {case['kv_heads']} key head{'s' * (case['kv_heads'] > 1)}"
+        heads += f" on {case['kv_heads']} KV head{'s' * (case['kv_heads'] > 1)}"
     causal = "causal" if case["causal"] else "not causal"
     return f"{case['tokens']:,} tokens, {heads}, {case['dtype']}, {causal}"
 
@@ -57,7 +50,8 @@ def case_table(case: dict[str, Any]) -> str:
     best = min((row["seconds"] for name, row in rows.items() if is_ours(name)), default=None)
     cells = {name: _cells(row, best) for name, row in rows.items()}
     header = ["", *next(iter(cells.values()))]
-    return f"{title}\n{columns([header, *([name, *row.values()] for name, row in cells.items())])}"
+    body = [[name, *row.values()] for name, row in cells.items()]
+    return f"{title}\n{tables.aligned([header, *body])}"
 
 
 def _cells(row: dict[str, Any], best: float | None) -> dict[str, str]:
@@ -106,10 +100,18 @@ def against_fastest_peer(case: dict[str, Any]) -> tuple[str, str, float] | None:
 
 def summary(cases: Iterable[dict[str, Any]]) -> str:
     rows = [
-        ["workload", "tokens", "heads", "size", "packattn's fastest", "fastest peer", "speed-up"]
+        [
+            "workload",
+            "tokens",
+            "heads",
+            "head dim",
+            "packattn's fastest",
+            "fastest peer",
+            "speed-up",
+        ]
     ]
     for case in cases:
         if found := against_fastest_peer(case):
             shape = f"{case['tokens']:,}", f"{case['heads']}/{case['kv_heads']}", case["head_size"]
             rows.append([case["workload"], *map(str, shape), *found[:2], f"{found[2]:.2f}"])
-    return columns(rows) if len(rows) > 1 else ""
+    return tables.aligned(rows) if len(rows) > 1 else ""

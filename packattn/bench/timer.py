@@ -1,10 +1,10 @@
 """The one timer, for every contender and for `packattn tune`.
 
-Tasks take turns, in a new order each round, so that drifting clocks and busy neighbours hit them
-alike. Each has a budget of its own, and sits out once that is spent. Each sample starts with a cold
-cache. On a GPU it is taken with device events, behind a stalled stream, so the host has queued all
-of the task's launches before the first one starts. A task that waits for the device gets no such
-help, and its gaps count.
+Tasks are interleaved, in a new order each round, so that drifting clocks and other processes affect
+them alike. Each has its own time budget, and is skipped once that is spent. Each sample starts with
+a cold cache. On a GPU it is taken with CUDA events. A sleep kernel stalls the stream first, so the
+host has queued all of the task's launches before the first one starts. If the task itself waits for
+the GPU, the gaps that follow count as its time.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 
 Key = TypeVar("Key", bound=Hashable)
-Clock: TypeAlias = Callable[[], float]
+HostClock: TypeAlias = Callable[[], float]
 
 _WARM_UPS = 2  # the first call compiles, and the second fills the allocator's pool
-_MOST_ROUNDS = 200
+_MAX_ROUNDS = 200
 _CPU_EVICTION_BYTES = 64 << 20
 _FASTEST_GPU_HERTZ = 3e9  # a slower clock only lengthens the stall
 _LONGEST_STALL = 0.1
 _BURST_SECONDS = 0.01  # long enough for the one sync at its end not to count
-_MOST_CALLS = 100
+_MAX_BURST_CALLS = 100
 
 
 class Staged(NamedTuple):
@@ -76,7 +76,7 @@ def measure(
     seconds: float = 1.0,
     min_rounds: int = 5,
     cold: bool = True,
-    clock: Clock = time.perf_counter,
+    clock: HostClock = time.perf_counter,
     eager: bool = False,
 ) -> dict[Key, Timing]:
     """Time `tasks`, which do their work on `device`.
@@ -102,18 +102,18 @@ def sample(
     min_rounds: int,
     *,
     cold: bool = True,
-    clock: Clock = time.perf_counter,
+    clock: HostClock = time.perf_counter,
     eager: bool = False,
 ) -> dict[Key, Samples]:
-    """The samples behind `measure`, of tasks that are warm already."""
+    """Like `measure`, for tasks that are warm already. Returns each sample, not a summary."""
     staged = {key: _as_staged(task) for key, task in tasks.items()}
     evict = _evictor(device) if cold else lambda: None
 
-    def take_turns(take: Callable[[Key], float], budget: float) -> dict[Key, list[float]]:
+    def interleave(take: Callable[[Key], float], budget: float) -> dict[Key, list[float]]:
         samples: dict[Key, list[float]] = {key: [] for key in staged}
         spent = dict.fromkeys(staged, 0.0)
         order, shuffle = list(staged), random.Random(0).shuffle
-        for finished in range(max(min_rounds, _MOST_ROUNDS)):
+        for finished in range(max(min_rounds, _MAX_ROUNDS)):
             if finished >= min_rounds:
                 order = [key for key in order if spent[key] < budget / len(staged)]
             shuffle(order)
@@ -124,12 +124,12 @@ def sample(
         return samples
 
     if eager or device.type != "cuda":
-        wall = take_turns(lambda key: _wall_time(staged[key], device, evict, clock), seconds)
+        wall = interleave(lambda key: _wall_time(staged[key], device, evict, clock), seconds)
         return {key: Samples(wall[key], []) for key in staged}
     with torch.cuda.device(device):
-        host = take_turns(lambda key: _host_time(staged[key], clock), seconds / 4)
+        host = interleave(lambda key: _host_time(staged[key], clock), seconds / 4)
         high = {key: Timing.of(values).high for key, values in host.items()}
-        found = take_turns(lambda key: _device_time(staged[key], evict, high[key]), seconds * 3 / 4)
+        found = interleave(lambda key: _device_time(staged[key], evict, high[key]), seconds * 3 / 4)
     return {key: Samples(found[key], host[key]) for key in staged}
 
 
@@ -138,7 +138,7 @@ def back_to_back(
 ) -> Samples:
     """Wall time for each call of a warm `step`, in bursts that end with their only sync."""
     once = _wall_time(_as_staged(step), device, lambda: None, time.perf_counter)
-    calls = min(math.ceil(_BURST_SECONDS / once), _MOST_CALLS)
+    calls = min(math.ceil(_BURST_SECONDS / once), _MAX_BURST_CALLS)
 
     def burst() -> None:
         for _ in range(calls):
@@ -166,7 +166,7 @@ def _evictor(device: torch.device) -> Callable[[], object]:
 
 
 def _wall_time(
-    task: Staged, device: torch.device, evict: Callable[[], object], clock: Clock
+    task: Staged, device: torch.device, evict: Callable[[], object], clock: HostClock
 ) -> float:
     state = task.prepare()
     evict()
@@ -179,7 +179,7 @@ def _wall_time(
     return elapsed
 
 
-def _host_time(task: Staged, clock: Clock) -> float:
+def _host_time(task: Staged, clock: HostClock) -> float:
     state = task.prepare()
     torch.cuda.synchronize()
     start = clock()

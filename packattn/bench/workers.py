@@ -1,4 +1,4 @@
-"""Runs work in another process, so that a hang, a crash or a sticky CUDA error costs only that one.
+"""Runs work in another process, which contains a hang, a crash or a sticky CUDA error.
 
 A worker is killed when it is closed, and when its parent dies of any cause. So is whatever it has
 started, such as compilers.
@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterable
 from multiprocessing import connection
 from typing import Any, TypeVar
 
-from packattn.bench.guard import Guard
+from packattn.bench.process_tree import ProcessTree
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _EXIT_SECONDS = 10.0  # a killed process may wait for the GPU's driver
 
@@ -37,12 +37,12 @@ class Worker:
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._pipe, child_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(child_end,))
         self._process.start()
-        theirs.close()
+        child_end.close()
         pid = self._process.pid
-        self.guard = Guard(pid) if pid and os.name == "posix" else None
+        self.tree = ProcessTree(pid) if pid and os.name == "posix" else None
         self.busy = False  # a call's result has yet to be taken
         atexit.register(self.close)
 
@@ -82,18 +82,18 @@ class Worker:
         return value
 
     def call(
-        self, function: Callable[..., Result], *arguments: object, time_limit: float | None = None
-    ) -> Result:
+        self, function: Callable[..., Returned], *arguments: object, time_limit: float | None = None
+    ) -> Returned:
         self.submit(function, *arguments)
-        value: Result = self.result(time_limit)
+        value: Returned = self.result(time_limit)
         return value
 
     def close(self) -> None:
         """Kill the process, and all that it started."""
         if self.closed:
             return
-        if self.guard:
-            self.guard.kill()
+        if self.tree:
+            self.tree.kill()
         self._process.kill()
         self._process.join(_EXIT_SECONDS)
         self._pipe.close()

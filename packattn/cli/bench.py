@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
+from packattn import devices
 from packattn.bench import options, plot, results, runner, table, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours
-from packattn.bench.lanes import Settings
+from packattn.bench.processes import BenchmarkSettings
 
 _QUICK_WORKLOADS = ("sst2", "gsm8k", "wikipedia")
-_GROUP = 4
+_GQA_GROUP = 4
 _TIME_LIMIT, _COMPILE_LIMIT = 120, 900
-_SINGLE_KEY_HEAD_TOKENS = 4096
+_MQA_TOKENS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,20 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="draw a pack from your own lengths: a JSON list, or lines of length or length,count")
     add("--tokens", **many, help="in a pack (default: 16384 on a GPU, else 4096)")
     add("--heads", type=options.count, metavar="N", help="default: 32 on a GPU, else 8")
-    add("--kv-heads", **many, help="default: as many as the heads, and a quarter of that")
-    add("--head-sizes", **many, help="default: 64 128")
+    add("--kv-heads", **many, help="default: as many as the heads, and a quarter of that for GQA")
+    add("--head-dims", "--head-sizes", **many, help="default: 64 128")
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE",
         help="in place of those four: heads/KV heads x head dim @ tokens, as in 32/8x128@16384")
     add("--dtype", choices=options.DTYPES, help="default: bfloat16 on a GPU, else float32")
     add("--non-causal", action="store_true", help="let a query see all of its document")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
-    add("--device", help="cpu, cuda, cuda:N or mps (default: cuda if there is one, else cpu)")
+    devices.add_argument(parser)
     add("--seconds", type=options.seconds, metavar="S",
         help="for each case, in equal shares for its contenders (default: 4 on a GPU, else 1.5)")
     add("--isolate", action="store_true",
         help="give each contender a process of its own, as is always done on a GPU")
     add("--time-limit", type=options.time_limit, metavar="S",
-        help=f"drop a contender whose turn takes longer (default: {_TIME_LIMIT})")
+        help=f"drop a contender if one round on one case takes longer (default: {_TIME_LIMIT})")
     add("--compile-limit", type=options.time_limit, metavar="S",
         help=f"drop one that takes longer to start or to compile (default: {_COMPILE_LIMIT})")
     add("--build", action="store_true",
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 if one of packattn's backends was wrong or failed, or if nothing was timed."""
-    device = options.choose_device(arguments.device)
+    device = devices.resolve(arguments.device)
     cases = choose_cases(arguments, device)
     names = arguments.contenders or [
         name for name in CONTENDERS if not (arguments.quick and name in SLOW_TO_COMPILE)
@@ -71,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     result = results.start("attention", "measured", device)
     print(results.describe(result), flush=True)
-    bench = runner.Run(cases, {name: CONTENDERS[name] for name in names}, settings)
+    bench = runner.Benchmark(cases, {name: CONTENDERS[name] for name in names}, settings)
     result.update(seed=arguments.seed, ceilings=None, warm_up_seconds=bench.warm_up_seconds)
     records: list[dict[str, Any]] = []
     printed = 0
@@ -105,19 +106,21 @@ def run(arguments: argparse.Namespace) -> int:
     )
 
 
-def _settings(arguments: argparse.Namespace, device: torch.device, names: list[str]) -> Settings:
+def _settings(
+    arguments: argparse.Namespace, device: torch.device, names: list[str]
+) -> BenchmarkSettings:
     on_gpu = device.type == "cuda"
     isolate = on_gpu or arguments.isolate
     if not isolate and (arguments.time_limit or arguments.compile_limit):
         raise ValueError(f"on {device}, --time-limit and --compile-limit need --isolate")
     if arguments.build and not (on_gpu and "cuda" in map(backend_of, names)):
         raise ValueError("--build needs a GPU, and packattn-cuda among the contenders")
-    return Settings(
-        (4.0 if on_gpu else 1.5) if arguments.seconds is None else arguments.seconds,
-        isolate,
-        arguments.time_limit or _TIME_LIMIT,
-        arguments.compile_limit or _COMPILE_LIMIT,
-        arguments.build,
+    return BenchmarkSettings(
+        seconds=(4.0 if on_gpu else 1.5) if arguments.seconds is None else arguments.seconds,
+        isolate=isolate,
+        time_limit=arguments.time_limit or _TIME_LIMIT,
+        compile_limit=arguments.compile_limit or _COMPILE_LIMIT,
+        build=arguments.build,
     )
 
 
@@ -125,31 +128,36 @@ def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Ca
     """Every combination of what was asked for, with defaults that suit the device for the rest."""
     on_gpu, quick = device.type == "cuda", arguments.quick
     dtype = options.DTYPES[arguments.dtype] if arguments.dtype else options.default_dtype(device)
-    causal = not arguments.non_causal
+
+    def case(name: str, lengths: list[int], shape: options.CaseShape) -> Case:
+        return Case(
+            name, tuple(lengths), heads=shape.heads, kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim, dtype=dtype, device=device, causal=not arguments.non_causal,
+        )  # fmt: skip
+
+    def cases_of(shapes: list[options.CaseShape]) -> list[Case]:
+        packs = {tokens: _packs(arguments, tokens) for tokens in {s.tokens for s in shapes}}
+        return [case(*pack, shape) for shape in shapes for pack in packs[shape.tokens]]
+
     if arguments.shapes:
-        if arguments.tokens or arguments.heads or arguments.kv_heads or arguments.head_sizes:
-            raise ValueError("--shapes replaces --tokens, --heads, --kv-heads and --head-sizes")
-        return [
-            Case(name, tuple(lengths), heads, kv, size, dtype, device, causal)
-            for heads, kv, size, tokens in arguments.shapes
-            for name, lengths in _packs(arguments, tokens)
-        ]
+        if arguments.tokens or arguments.heads or arguments.kv_heads or arguments.head_dims:
+            raise ValueError("--shapes replaces --tokens, --heads, --kv-heads and --head-dims")
+        return cases_of(arguments.shapes)
     heads = arguments.heads or (32 if on_gpu else 8)
-    sizes = arguments.head_sizes or ([128 if on_gpu else 64] if quick else [64, 128])
-    kv_heads = arguments.kv_heads or ([heads] if heads % _GROUP else [heads, heads // _GROUP])
+    head_dims = arguments.head_dims or ([128 if on_gpu else 64] if quick else [64, 128])
+    kv_heads = arguments.kv_heads or (
+        [heads] if heads % _GQA_GROUP else [heads, heads // _GQA_GROUP]
+    )
     totals = arguments.tokens or [16384 if on_gpu else 1024 if quick else 4096]
-
-    def case(name: str, lengths: list[int], kv: int, size: int) -> Case:
-        return Case(name, tuple(lengths), heads, kv, size, dtype, device, causal)
-
-    packs = [pack for tokens in totals for pack in _packs(arguments, tokens)]
-    combinations = itertools.product(sizes, kv_heads, packs)
-    cases = [case(name, lengths, kv, size) for size, kv, (name, lengths) in combinations]
+    combinations = itertools.product(head_dims, kv_heads, totals)
+    cases = cases_of([options.CaseShape(heads, kv, dim, total) for dim, kv, total in combinations])
     narrowed = arguments.workloads or arguments.lengths or arguments.tokens or arguments.kv_heads
     if not (quick or narrowed):
-        # Few tokens and one key head: the least parallelism that a backward is likely to meet.
-        lengths = workloads.draw("gsm8k", _SINGLE_KEY_HEAD_TOKENS, arguments.seed)
-        cases.append(case("gsm8k", lengths, 1, sizes[-1]))
+        # Few tokens and one KV head: the least parallelism that a backward is likely to meet.
+        lengths = workloads.draw("gsm8k", _MQA_TOKENS, arguments.seed)
+        cases.append(
+            case("gsm8k", lengths, options.CaseShape(heads, 1, head_dims[-1], _MQA_TOKENS))
+        )
     return cases
 
 

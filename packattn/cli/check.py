@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from packattn import devices, tables
 from packattn.arguments import build_call
 from packattn.backend_checks import checks_for
 from packattn.backend_checks.config import BackendConfig
@@ -16,15 +17,16 @@ from packattn.backends import BACKENDS, cuda
 from packattn.bench.workers import Failed, Worker
 from packattn.cli import environment
 
-# Between them: each dtype, both tuned head dims, and groups of 1, 2 and 3 heads.
-_FORMS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
+# (dtype, head dim, GQA group). Together they have each dtype and both tuned head dims.
+_SPECIALISATIONS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
+_COLUMN_WIDTHS = (23, 20)
 _TIME_LIMIT = 600.0  # seconds for one check, with its compiles
 # A fault on these devices may hang its process, or leave it unable to check the next backend.
 _ISOLATED_DEVICES = ("cuda",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    environment.add_device_argument(parser)
+    devices.add_argument(parser)
     parser.add_argument(
         "--backend",
         choices=BACKENDS,
@@ -33,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = environment.find_device(arguments.device)
+    # Any accelerator by default, such as a Mac's, since the torch backend runs on them all.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = devices.resolve(arguments.device or str(accelerator or "cpu"))
     print(environment.describe(device))
     failures, isolate = 0, device.type in _ISOLATED_DEVICES and not arguments.backend
     for name in [arguments.backend] if arguments.backend else BACKENDS:
@@ -53,20 +57,25 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_backend(
     name: str, device: torch.device, worker: Worker | None
 ) -> Iterator[tuple[str, bool]]:
+    """Each line to print, and whether it reports a failure."""
     if name == "cuda" and (fault := _fault(partial(cuda.probe_tma, device), worker)):
         yield f"FAILED: {fault}", True  # every later check would fail too, and less clearly
         return
-    for dtype, dim, heads in _FORMS:
-        config = BackendConfig(name, device, dtype, dim, heads)
-        form = f"{str(dtype).removeprefix('torch.')}, head dim {dim}"
+    for dtype, head_dim, group in _SPECIALISATIONS:
+        config = BackendConfig(name, device, dtype, head_dim, heads=group)
+        label = f"{str(dtype).removeprefix('torch.')}, head dim {head_dim}"
         if reason := BACKENDS[name].why_refused(build_call(*config.inputs(1)[:3], [0, 1])):
-            yield f"{form:24} not covered: {reason}", False
+            yield _row(label, f"not covered: {reason}"), False
             continue
         for title, check in checks_for(config).items():
             fault = _fault(check, worker)
-            yield f"{form:24} {title:21} {f'FAILED: {fault}' if fault else 'ok'}", bool(fault)
+            yield _row(label, title, f"FAILED: {fault}" if fault else "ok"), bool(fault)
             if worker and worker.closed:
                 return
+
+
+def _row(*cells: str) -> str:
+    return tables.row(cells, _COLUMN_WIDTHS, left=len(cells))
 
 
 def _fault(check: Callable[[], None], worker: Worker | None) -> str | None:

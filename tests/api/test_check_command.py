@@ -25,7 +25,7 @@ def test_a_backend_that_takes_its_process_down_leaves_the_next_one_checked(capsy
     monkeypatch.setattr(check, "_ISOLATED_DEVICES", ["cpu"])
     monkeypatch.setattr(BACKENDS["triton"], "why_unusable", lambda device: None)
     monkeypatch.setattr(
-        check, "checks_for", lambda s: {"crash": os.abort} if s.backend == "triton" else real(s)
+        check, "checks_for", lambda c: {"crash": os.abort} if c.backend == "triton" else real(c)
     )
     assert main(["check", "--device", "cpu"]) == 1
     printed = capsys.readouterr().out

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-from packattn.bench import lanes, results, runner, timer
+from packattn.bench import processes, results, runner, timer
 from packattn.bench.ceilings import Ceilings
 from packattn.bench.contenders import CONTENDERS
 from packattn.bench.contenders.sdpa import Loop
@@ -34,7 +34,7 @@ class Hangs(Faulty):
         time.sleep(3600)
 
 
-class Sticks(Faulty):
+class LosesItsDevice(Faulty):
     def fault(self):
         timer.synchronize = lambda device: self.fault()
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
@@ -52,7 +52,7 @@ class CompilesForEver(Faulty):
 
 PLANTED = {
     "packattn-cuda": Hangs,
-    "packattn-cuda-nondet": Sticks,
+    "packattn-cuda-nondet": LosesItsDevice,
     "flash-attn-3": Crashes,
     "flex": CompilesForEver,
     "sdpa-loop": Loop,
@@ -60,15 +60,15 @@ PLANTED = {
 
 
 def run():
-    call, write = lanes.Lane.call, results.write
+    call, write = processes.ContenderProcess.call, results.write
 
     def is_paused(process):
         return process.status() == psutil.STATUS_STOPPED
 
-    def impatient(lane, turn, time_limit):
+    def impatient(process, measure, time_limit):
         assert wait_until(lambda: any(map(is_paused, psutil.Process().children())), patience=20)
-        will_hang = lane.make is Hangs and turn.args[1].workload == FAULTY
-        return call(lane, turn, 0.1 if will_hang else time_limit)
+        will_hang = process.make is Hangs and measure.args[1].workload == FAULTY
+        return call(process, measure, 0.1 if will_hang else time_limit)
 
     def then_terminate(path, result):
         write(path, result)
@@ -77,6 +77,10 @@ def run():
             time.sleep(3600)
 
     CONTENDERS.update(PLANTED)
-    lanes.Lane.call, results.write, runner.PATIENCE = impatient, then_terminate, 0
+    processes.ContenderProcess.call, results.write, runner.COMPILE_WAIT_SECONDS = (
+        impatient,
+        then_terminate,
+        0,
+    )
     runner.measure_ceilings = lambda device, dtype: Ceilings(1e10, 1e11)
     main([*sys.argv[1:], "--contenders", *PLANTED])

@@ -11,7 +11,8 @@ from packattn.bench.contenders.base import Unavailable
 from packattn.bench.contenders.sdpa import Loop
 from packattn.cli import main
 
-SMALL = ["bench", "--device", "cpu", "--tokens", "96", "--heads", "2", "--head-sizes", "8"]
+CPU = torch.device("cpu")
+SMALL = ["bench", "--device", "cpu", "--tokens", "96", "--heads", "2", "--head-dims", "8"]
 SMALL += ["--seconds", "0.01"]
 
 
@@ -90,10 +91,10 @@ def test_draws_follow_their_summary_figures(name):
 
 
 def test_only_visible_pairs_count():
-    case = Case("two", (2, 3), 4, 1, 8, torch.bfloat16, torch.device("cpu"))
+    case = Case("two", (2, 3), heads=4, kv_heads=1, head_dim=8, dtype=torch.bfloat16, device=CPU)
     assert case.visible_pairs == 3 + 6
-    assert case.forward_work.flops + case.backward_work.flops == 14 * 8 * 9 * 4
-    assert case.forward_work.bytes == 5 * 4 * 8 * (4 + 4 / 4)
+    assert case.forward_cost.flops + case.backward_cost.flops == 14 * 8 * 9 * 4
+    assert case.forward_cost.bytes == 5 * 4 * 8 * (4 + 4 / 4)
 
 
 def test_the_timer_interleaves_and_takes_the_median():
@@ -130,7 +131,8 @@ def test_cudnn_is_kept_from_the_lengths_that_overrun_its_buffer(monkeypatch):
 
     def make(version, longest):
         monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-        CONTENDERS["cudnn"](Case("", (3, longest), 2, 2, 64, torch.float16, torch.device("cuda")))
+        shape = {"heads": 2, "kv_heads": 2, "head_dim": 64, "dtype": torch.float16}
+        CONTENDERS["cudnn"](Case("", (3, longest), **shape, device=torch.device("cuda")))
 
     make("2.11.0+cu130", 64)
     make("2.14.0+cu130", 65)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from bench import gpu_report
-from bench.report import driver, plan, saved
-from bench.report.plan import RESULT, Stage
+from bench.report import definitions, runner, saved
+from bench.report.definitions import RESULT, ReportStage
 from packattn.backends.gpu import Gpu
-from packattn.bench import lanes, options, results
+from packattn.bench import options, processes, results
 from packattn.bench.contenders import COMPILE_AT_RUN_TIME
 from packattn.cli import bench, check, tune
 from tests.processes import Mark
@@ -22,18 +22,18 @@ H100 = Gpu("NVIDIA H100", "sm_90", 132, 232448)
 
 
 def python(program, *arguments, **fields):
-    return Stage([sys.executable, "-c", program, *map(str, arguments)], **fields)
+    return ReportStage([sys.executable, "-c", program, *map(str, arguments)], **fields)
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs the report on these stages, and returns its exit status and its stages' records."""
-    monkeypatch.setattr(driver, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(driver, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def run(stages, *arguments, folder=tmp_path):
-        monkeypatch.setattr(plan, "plan", lambda *_: stages)
+        monkeypatch.setattr(definitions, "stages", lambda *_, **__: stages)
         status = gpu_report.main(["--folder", str(folder), "--output", "r.json", *arguments])
         path = folder / "r.json"
         return status, path.exists() and results.read(path)["stages"]
@@ -46,11 +46,11 @@ def statuses(records):
 
 
 def test_faults_and_sigterm_cost_no_other_contender_its_figures(tmp_path, monkeypatch):
-    mark, stages = Mark(monkeypatch), plan.plan(None)
+    mark, stages = Mark(monkeypatch), definitions.stages(None)
     planted = python("from tests.bench import planted; planted.run()").command
     command = [*planted, *stages["headline"].command[3:], "--seconds", "0"]
-    stages["headline"] = Stage(command, 900, {"OMP_NUM_THREADS": "1"})
-    monkeypatch.setattr(plan, "plan", lambda *_: stages)
+    stages["headline"] = ReportStage(command, 900, {"OMP_NUM_THREADS": "1"})
+    monkeypatch.setattr(definitions, "stages", lambda *_, **__: stages)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     status = gpu_report.main(["--folder", str(tmp_path), "--stages", "headline", "check"])
     assert status == 128 + signal.SIGTERM, (tmp_path / "rehearsal.log").read_text()
@@ -132,7 +132,7 @@ def test_a_backend_that_fails_is_dropped_and_the_others_go_on(run, tmp_path, mon
         "other": python("", group="checks", needs=["triton"]),
         "later": python("", needs=["cuda"]),
         "fails": python("import sys; sys.exit(f'{sys.argv[1]}/file: wrong')", tmp_path),
-        "missing": Stage(["no-such-program"]),
+        "missing": ReportStage(["no-such-program"]),
     }
     status, records = run(stages)
     assert status == 1
@@ -162,8 +162,15 @@ def test_a_fresh_machine_gets_the_build_and_the_tuning_again(run, tmp_path, monk
 
 def test_a_stage_whose_tests_all_skip_has_not_passed(run, tmp_path):
     (tmp_path / "test_it.py").write_text("import pytest\ndef test_it(): pytest.skip()\n")
-    command = [sys.executable, "-m", "pytest", "-p", "bench.report.tally", f"--tally={RESULT}"]
-    stage = Stage([*command, str(tmp_path)], 600, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "bench.report.pytest_outcomes",
+        f"--outcomes={RESULT}",
+    ]
+    stage = ReportStage([*command, str(tmp_path)], 600, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     record = run({"tests": stage})[1]["tests"]
     assert (record["status"], record["result"]["skipped"]) == ("skipped", 1)
 
@@ -174,7 +181,9 @@ def test_the_table_compares_with_the_fastest_peer_by_each_measure(tmp_path, caps
         name: {"status": "ok", "seconds": device / 1e6, "eager": {"median": eager / 1e6}}
         for name, (device, eager) in times.items()
     }
-    case = bench_cases(plan.plan("sm_90")["headline"])[1][0].summary() | {"contenders": rows}
+    case = bench_cases(definitions.stages("sm_90")["headline"])[1][0].summary() | {
+        "contenders": rows
+    }
     report = results.start("gpu report", "measured", torch.device("cpu"))
     report["stages"] = {
         "headline": {"status": "ok", "result": {"cases": [case]}},
@@ -193,22 +202,38 @@ def bench_cases(stage):
     return arguments.contenders, bench.choose_cases(arguments, torch.device("cpu"))
 
 
-def test_the_plan_for_a_gpu_leaves_out_what_has_failed():
-    stages = plan.plan("sm_90", {"cuda", "flex"})
-    assert stages.keys() == plan.plan(None).keys()
+def test_the_benchmarks_leave_out_what_has_failed():
+    stages = definitions.stages("sm_90", dropped={"cuda", "flex"})
     for name in "bench-short", "bench-long", "bench-fixed":
         contenders = set(bench_cases(stages[name])[0])
         assert "packattn-triton" in contenders
         assert not contenders & {"packattn-cuda", "packattn-cuda-nondet", "flex"}
-    assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *plan._OURS[:2]]
+    assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *definitions._OURS[:2]]
+
+
+def test_a_machine_skips_only_the_stages_that_it_cannot_run():
+    def skipped(arch):
+        return {name for name, stage in definitions.stages(arch).items() if stage.skip_reason}
+
+    names = definitions.stages(None)
+    hopper = {"check-sm80", "bench-sm80"}
+    cuda = {"build", *hopper, *(name for name in names if name.endswith("-cuda"))}
+    assert skipped("sm_90") == set()
+    assert skipped("sm_80") == skipped("sm_100") == hopper
+    assert skipped("sm_75") == skipped("gfx942") == cuda
+    assert skipped(None) == {"tune", *cuda, *(name for name in names if name.endswith("-triton"))}
 
 
 @pytest.mark.parametrize("module", [bench, check, tune])
 def test_the_commands_take_the_options_that_a_gpu_would_give_them(module):
     module.add_arguments(parser := argparse.ArgumentParser())
     name = module.__name__.rpartition(".")[2]
-    commands = [stage.command for stage in plan.plan("sm_90").values() if name in stage.command]
-    assert [parser.parse_args(command[command.index(name) + 1 :]) for command in commands]
+    commands = [
+        stage.command for stage in definitions.stages("sm_90").values() if name in stage.command
+    ]
+    assert commands
+    for command in commands:
+        assert parser.parse_known_args(command[command.index(name) + 1 :])[1] == []
 
 
 def test_few_compiles_come_before_the_first_table(monkeypatch):
@@ -218,10 +243,10 @@ def test_few_compiles_come_before_the_first_table(monkeypatch):
     import packattn
 
     monkeypatch.setattr(options, "cores", lambda: 16)
-    monkeypatch.setattr(lanes.memory, "total_bytes", lambda device: 79 << 30)
-    contenders, cases = bench_cases(plan.plan("sm_90")["headline"])
+    monkeypatch.setattr(processes.memory, "total_bytes", lambda device: 79 << 30)
+    contenders, cases = bench_cases(definitions.stages("sm_90")["headline"])
     for name in set(contenders).intersection(COMPILE_AT_RUN_TIME):
-        assert [len(lane) for lane in lanes.divide(name, cases, isolate=True)] == [3, 3]
+        assert [len(share) for share in processes.divide(name, cases, isolate=True)] == [3, 3]
 
     compiles = set()
     monkeypatch.setattr(

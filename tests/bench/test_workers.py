@@ -34,7 +34,7 @@ def test_a_paused_worker_dies_with_a_killed_parent(monkeypatch):
     program = (
         "import os; from packattn.bench.workers import Worker\n"
         "worker = Worker(); worker.call(os.system, 'sleep 600 &')\n"
-        "worker.guard.pause()\n"
+        "worker.tree.pause()\n"
         "os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9

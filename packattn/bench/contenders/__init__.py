@@ -1,4 +1,4 @@
-"""Everything that the benchmark can time, by name."""
+"""Everything that the benchmark can time, by name. Those that are not packattn's are peers."""
 
 from __future__ import annotations
 

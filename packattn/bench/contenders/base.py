@@ -1,4 +1,4 @@
-"""What the benchmark asks of a contender."""
+"""The interface of a contender: an implementation of attention that the benchmark times."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class Contender(ABC):
 
     @abstractmethod
     def set_up(self) -> Any:
-        """From the lengths on the host, what every layer of a batch shares. Timed apart."""
+        """Builds what all layers share, such as `cu_seqlens` or a mask. It is timed separately."""
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Any) -> Tensor:
         """The differentiable call that each layer makes."""
 
     def arrange(self, x: Tensor) -> Tensor:
-        """`[tokens, heads, dim]` as a model built for this contender would hold it. Not timed."""
+        """From `[tokens, heads, head_dim]` to the layout that this contender takes. Not timed."""
         return x
 
     def restore(self, x: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class Contender(ABC):
         return x
 
     def pairs(self) -> int:
-        """At least how many scores it computes for a head."""
+        """A lower bound on the scores that it computes for each head, masked ones included."""
         return self.case.visible_pairs
 
     def extra_bytes(self) -> int:
@@ -47,7 +47,7 @@ class Contender(ABC):
 
 
 class HeadsFirst(Contender):
-    """One that takes the pack as `[1, heads, tokens, dim]`."""
+    """A contender that takes the pack as `[1, heads, tokens, head_dim]`."""
 
     def arrange(self, x: Tensor) -> Tensor:
         return x[None].transpose(1, 2)

@@ -27,7 +27,7 @@ class Flex(HeadsFirst):
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Any) -> Tensor:
-        out: Tensor = self.function(q, k, v, block_mask=shared, enable_gqa=self.case.grouped)
+        out: Tensor = self.function(q, k, v, block_mask=shared, enable_gqa=self.case.gqa)
         return out
 
 

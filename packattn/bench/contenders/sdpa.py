@@ -14,9 +14,9 @@ from packattn.bench.contenders.base import Contender, HeadsFirst, document_of_ea
 
 
 class _Sdpa(Contender):
-    """Never on cuDNN, which torch prefers on sm_90, and which plans anew for each length.
+    """Never on cuDNN, which torch prefers on sm_90, and which builds a graph for each length.
 
-    On a GPU the process is the contender's own, so the switch stays off and costs no host time.
+    On a GPU each contender has its own process, so cuDNN is switched off once, not in each call.
     """
 
     def __init__(self, case: Case) -> None:
@@ -36,7 +36,7 @@ class Padded(_Sdpa):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Tensor | None) -> Tensor:
         return scaled_dot_product_attention(
-            q, k, v, shared, is_causal=self.case.causal, enable_gqa=self.case.grouped
+            q, k, v, shared, is_causal=self.case.causal, enable_gqa=self.case.gqa
         )
 
     def arrange(self, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Padded(_Sdpa):
 
     def extra_bytes(self) -> int:
         growth = len(self.case.lengths) * max(self.case.lengths) / self.case.tokens
-        return int(self.case.backward_work.bytes * (growth - 1))
+        return int(self.case.backward_cost.bytes * (growth - 1))
 
     @cached_property
     def _real(self) -> Tensor:
@@ -75,8 +75,8 @@ class DenseMask(_Sdpa, HeadsFirst):
         return mask.masked_fill_(visible, 0)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Tensor) -> Tensor:
-        if self.case.grouped and q.is_cuda:
-            # Given a mask and grouped heads, torch may fall back to code that stores every score.
+        if self.case.gqa and q.is_cuda:
+            # Given a mask and GQA, torch may fall back to code that stores every score.
             group = self.case.heads // self.case.kv_heads
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         return scaled_dot_product_attention(q, k, v, shared, enable_gqa=q.shape[1] != k.shape[1])
@@ -89,13 +89,13 @@ class DenseMask(_Sdpa, HeadsFirst):
 
 
 class Loop(_Sdpa):
-    """A call for each document. It splits, since the backward of a slice fills a whole pack."""
+    """A call for each document. By `split`: each slice's backward would allocate a whole pack."""
 
     def set_up(self) -> list[int]:
         return list(self.case.lengths)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: list[int]) -> Tensor:
-        options: dict[str, Any] = {"is_causal": self.case.causal, "enable_gqa": self.case.grouped}
+        options: dict[str, Any] = {"is_causal": self.case.causal, "enable_gqa": self.case.gqa}
         outs = [
             scaled_dot_product_attention(*(x.transpose(1, 2) for x in document), **options)
             for document in zip(*(x.split(shared, 1) for x in (q, k, v)), strict=True)

@@ -1,4 +1,4 @@
-"""The peers that take `cu_seqlens` and the longest length.
+"""The peers that take `cu_seqlens` and `max_seqlen`.
 
 Each keeps its own defaults, and so its fastest backward, which is not deterministic.
 """
@@ -19,9 +19,9 @@ from packattn.bench.contenders.base import Contender, Unavailable, require_gpu
 _CUDNN_FIXED = "2.14"  # torch's version compares as a version, not as text
 
 
-class Offsets(NamedTuple):
+class VarlenMetadata(NamedTuple):
     cu_seqlens: Tensor
-    longest: int
+    max_seqlen: int
 
 
 class _Varlen(Contender):
@@ -31,10 +31,10 @@ class _Varlen(Contender):
         if case.dtype.itemsize != 2:
             raise Unavailable("it takes only bfloat16 and float16")
 
-    def set_up(self) -> Offsets:
+    def set_up(self) -> VarlenMetadata:
         offsets = [0, *itertools.accumulate(self.case.lengths)]
         tensor = torch.tensor(offsets, dtype=torch.int32, device=self.case.device)
-        return Offsets(tensor, max(self.case.lengths))
+        return VarlenMetadata(tensor, max(self.case.lengths))
 
 
 class FlashAttention(_Varlen):
@@ -50,11 +50,11 @@ class FlashAttention(_Varlen):
         super().__init__(case, oldest)
         self.function = _find("flash_attn_varlen_func", modules, package)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Offsets) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
         # By keyword, because the fourth parameter of FlashAttention 4 is another one.
         result = self.function(
             q, k, v, cu_seqlens_q=shared.cu_seqlens, cu_seqlens_k=shared.cu_seqlens,
-            max_seqlen_q=shared.longest, max_seqlen_k=shared.longest, causal=self.case.causal,
+            max_seqlen_q=shared.max_seqlen, max_seqlen_k=shared.max_seqlen, causal=self.case.causal,
         )  # fmt: skip
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out
@@ -65,13 +65,16 @@ class TorchVarlen(_Varlen):
         super().__init__(case)
         self.function = _find("varlen_attn", ("torch.nn.attention.varlen",), "torch's varlen_attn")
         self.options: dict[str, Any] = {"window_size": (-1, 0 if case.causal else -1)}
-        # Before the option came, the call passed grouped heads to the kernel unasked.
+        # Versions of torch without this option take GQA as it is.
         if "enable_gqa" in inspect.signature(self.function).parameters:
-            self.options["enable_gqa"] = case.grouped
+            self.options["enable_gqa"] = case.gqa
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Offsets) -> Tensor:
-        offsets, longest = shared
-        out: Tensor = self.function(q, k, v, offsets, offsets, longest, longest, **self.options)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
+        offsets, max_seqlen = shared
+        out: Tensor = self.function(
+            q, k, v, cu_seq_q=offsets, cu_seq_k=offsets, max_q=max_seqlen, max_k=max_seqlen,
+            **self.options,
+        )  # fmt: skip
         return out
 
 
@@ -88,11 +91,11 @@ class Cudnn(_Varlen):
                 "longer than the head dim (pytorch#186142)"
             )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Offsets) -> Tensor:
-        offsets, longest = shared
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
+        offsets, max_seqlen = shared
         out: Tensor = torch.ops.aten._cudnn_attention_forward.default(
-            q, k, v, None, offsets, offsets, longest, longest,
-            compute_log_sumexp=True, is_causal=self.case.causal,
+            q, k, v, attn_bias=None, cum_seq_q=offsets, cum_seq_k=offsets, max_q=max_seqlen,
+            max_k=max_seqlen, compute_log_sumexp=True, is_causal=self.case.causal,
         )[0]  # fmt: skip
         return out
 

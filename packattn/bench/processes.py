@@ -11,45 +11,49 @@ from typing import NamedTuple
 
 import torch
 
-from packattn.bench import memory, options, results, turns, workers
+from packattn.bench import measurement, memory, options, results, workers
 from packattn.bench.case import Case
 from packattn.bench.contenders import COMPILE_AT_RUN_TIME, SLOW_TO_COMPILE, backend_of
+from packattn.bench.measurement import ContenderFactory, ContenderRecord, Measurement
 
-_CORES_FOR_A_LANE = 4  # of each contender that compiles, and there are about four of those
-_BYTES_FOR_A_LANE = 19 << 30
+# What the machine needs for each process that a compiling contender gets. About four compile.
+_CORES_PER_PROCESS = 4
+_BYTES_PER_PROCESS = 19 << 30
 _IDLE_PERCENT = 2
 
 
-class Settings(NamedTuple):
+class BenchmarkSettings(NamedTuple):
     seconds: float  # for the samples of a case, shared equally among its contenders
     isolate: bool  # whether each contender has a process of its own
-    time_limit: float  # for a turn
+    time_limit: float  # for one round of one contender
     compile_limit: float  # for starting, or for compiling one case
     build: bool = False  # the CUDA kernels, if they are missing
 
 
-class Lane:
-    """One contender on some of the cases, and the process that it runs in."""
+class ContenderProcess:
+    """One contender on some of the cases: in a worker, or without `isolate` in this process."""
 
     def __init__(
-        self, name: str, make: turns.Make, cases: dict[int, Case], settings: Settings
+        self, name: str, make: ContenderFactory, cases: dict[int, Case], settings: BenchmarkSettings
     ) -> None:
-        self.name, self.make, self.cases = name, make, cases  # those that it has yet to run
+        self.name, self.make = name, make
+        self.cases = cases  # those that it has yet to run, by their index in the benchmark
         self.worker = workers.Worker() if settings.isolate else None
-        self.spent = 0.0  # on its warm-up, not counting pauses
+        self.spent = 0.0  # seconds of warm-up, not counting pauses
+        # The warm-up: each step's function, its time limit and the cases that it can rule out.
         self._steps: deque[tuple[Callable[[], object], float, list[int]]] = deque()
         self._deadline = 0.0
         if self.worker is None:
             return
         build = settings.build and backend_of(name) == "cuda"
-        enter = partial(turns.enter, make, list(cases.values()), build)
-        self._steps.append((enter, settings.compile_limit, list(cases)))
+        start = partial(measurement.start, make, list(cases.values()), build=build)
+        self._steps.append((start, settings.compile_limit, list(cases)))
         if name in COMPILE_AT_RUN_TIME:
             for index, case in cases.items():
-                step = partial(turns.warm_up, make, case)
+                step = partial(measurement.warm_up, make, case)
                 self._steps.append((step, settings.compile_limit, [index]))
         else:  # only its libraries need loading, so a hang shows sooner
-            step = partial(turns.warm_up, make, turns.small(next(iter(cases.values()))))
+            step = partial(measurement.warm_up, make, measurement.small(next(iter(cases.values()))))
             self._steps.append((step, settings.time_limit, []))
         self._submit()
 
@@ -57,8 +61,8 @@ class Lane:
     def warm(self) -> bool:
         return not self._steps
 
-    def advance(self, elapsed: float) -> dict[int, turns.Record]:
-        """Move the warm-up on. Returns the cases that it has ruled out, or raises `Failed`."""
+    def advance(self, elapsed: float) -> dict[int, ContenderRecord]:
+        """Polls the warm-up. Returns the cases that it has ruled out, or raises `Failed`."""
         assert self.worker is not None
         self.spent += elapsed
         _, limit, indices = self._steps[0]
@@ -74,11 +78,11 @@ class Lane:
             self._submit()
         return ruled_out
 
-    def call(self, turn: Callable[[], turns.Turn], time_limit: float) -> turns.Turn:
+    def call(self, measure: Callable[[], Measurement], time_limit: float) -> Measurement:
         if self.worker:
-            return self.worker.call(turn, time_limit=time_limit)
+            return self.worker.call(measure, time_limit=time_limit)
         try:
-            return turn()
+            return measure()
         except RuntimeError as error:  # the device is lost
             raise workers.Failed(f"{type(error).__name__}: {error}") from error
 
@@ -95,33 +99,36 @@ class Lane:
 
 
 def divide(name: str, cases: Sequence[Case], isolate: bool) -> list[dict[int, Case]]:
-    """The cases of each of a contender's lanes. One that compiles has a lane for each shape, as
-    far as the cores and the memory go, so that its shapes compile at once."""
+    """Divides the cases among a contender's processes.
+
+    One that compiles gets a process for each shape, as far as the cores and the memory go, so that
+    its shapes compile in parallel.
+    """
     most = 1
     # An autotuner times its candidates, so two of them would mislead each other.
     if isolate and name in COMPILE_AT_RUN_TIME and name not in SLOW_TO_COMPILE:
-        room = (memory.total_bytes(cases[0].device) or 0) // _BYTES_FOR_A_LANE
-        most = max(min(options.cores() // _CORES_FOR_A_LANE, room), 1)
+        room = (memory.total_bytes(cases[0].device) or 0) // _BYTES_PER_PROCESS
+        most = max(min(options.cores() // _CORES_PER_PROCESS, room), 1)
     shapes: dict[object, int] = {}
-    lanes: dict[int, dict[int, Case]] = {}
+    shares: dict[int, dict[int, Case]] = {}
     for index, case in enumerate(cases):
         shape = case.heads, case.kv_heads, case.head_dim, case.tokens
-        lanes.setdefault(shapes.setdefault(shape, len(shapes)) % most, {})[index] = case
-    return list(lanes.values())
+        shares.setdefault(shapes.setdefault(shape, len(shapes)) % most, {})[index] = case
+    return list(shares.values())
 
 
 @contextmanager
-def paused(lanes: Sequence[Lane], device: torch.device) -> Iterator[bool]:
-    """Stop `lanes` and their compilers. Yields whether the machine is then fit for timing."""
-    guards = [lane.worker.guard for lane in lanes if lane.worker and lane.worker.guard]
-    for guard in guards:
-        guard.pause()
+def paused(processes: Sequence[ContenderProcess], device: torch.device) -> Iterator[bool]:
+    """Pauses `processes` and their compilers. Yields whether the machine is then idle."""
+    trees = [p.worker.tree for p in processes if p.worker and p.worker.tree]
+    for tree in trees:
+        tree.pause()
     try:
-        yield not lanes or (len(guards) == len(lanes) and is_idle(device))
+        yield not processes or (len(trees) == len(processes) and is_idle(device))
     finally:
-        for lane in lanes:
-            if lane.cases and lane.worker and lane.worker.guard:
-                lane.worker.guard.resume()
+        for process in processes:
+            if process.cases and process.worker and process.worker.tree:
+                process.worker.tree.resume()
 
 
 def is_idle(device: torch.device) -> bool:

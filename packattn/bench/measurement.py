@@ -1,6 +1,6 @@
 """What one contender does with one case, in its own process: warm up, be checked, and be timed.
 
-Nothing stays on the device between calls, so only the contender whose turn it is needs memory.
+Nothing stays on the device between calls, so only the contender being timed needs memory.
 """
 
 from __future__ import annotations
@@ -23,22 +23,24 @@ from packattn.bench.case import Case
 from packattn.bench.ceilings import Ceilings
 from packattn.bench.contenders.base import Contender, Unavailable
 
-Make: TypeAlias = Callable[[Case], Contender]
-Record: TypeAlias = dict[str, Any]  # its `status` is ok, unavailable, wrong or failed
+ContenderFactory: TypeAlias = Callable[[Case], Contender]
+ContenderRecord: TypeAlias = dict[str, Any]  # its `status` is ok, unavailable, wrong or failed
 
 _LONGEST_CALL = 30.0  # seconds, at the matmul ceiling
-_FEWEST_SAMPLES = 2  # in a turn
+_MIN_SAMPLES = 2  # of each phase, in one round
 _SMALL_PACK = (17, 111)
 
 
-class Turn(NamedTuple):
-    record: Record
+class Measurement(NamedTuple):
+    """One round of one contender on one case."""
+
+    record: ContenderRecord
     samples: dict[str, timer.Samples]  # by phase; empty unless the status is ok
     seconds: float = 0.0  # spent on the samples
 
 
-class _Entry:
-    """A contender with the inputs in its own arrangement."""
+class _PreparedContender:
+    """A contender with the inputs in the memory layout that it takes."""
 
     def __init__(self, contender: Contender, inputs: Inputs) -> None:
         q, k, v, self.d_out, _ = inputs.map(contender.arrange)
@@ -72,7 +74,9 @@ class _Entry:
         return None if peak is None else peak + inputs
 
 
-def enter(make: Make, cases: Sequence[Case], build: bool) -> list[Record | None]:
+def start(
+    make: ContenderFactory, cases: Sequence[Case], *, build: bool
+) -> list[ContenderRecord | None]:
     """A process's first call. For each case, the record of why the contender cannot run it."""
     device = cases[0].device
     if build and (target := gpu.driver.describe(device)):
@@ -91,14 +95,14 @@ def small(case: Case) -> Case:
     return dataclasses.replace(case, lengths=_SMALL_PACK)
 
 
-def warm_up(make: Make, case: Case) -> Record | None:
+def warm_up(make: ContenderFactory, case: Case) -> ContenderRecord | None:
     """Compile what the case needs. Returns a record if that fails."""
 
     def run(case: Case) -> None:
         try:
-            _Entry(make(case), case.inputs()).step()
+            _PreparedContender(make(case), case.inputs()).step()
         except torch.OutOfMemoryError:
-            return  # others are warming up too, and at its turn it has the device to itself
+            return  # others are warming up too, and it will have the device to itself when timed
         timer.synchronize(case.device)
 
     record = _attempt(run, case)[1]
@@ -106,34 +110,36 @@ def warm_up(make: Make, case: Case) -> Record | None:
     return record
 
 
-def take_turn(make: Make, case: Case, ceilings: Ceilings, seconds: float, check: bool) -> Turn:
-    """About `seconds` of samples. With `check`, only after the answer has been found right."""
+def measure(
+    make: ContenderFactory, case: Case, *, ceilings: Ceilings, seconds: float, check: bool
+) -> Measurement:
+    """About `seconds` of samples. With `check`, only if its results pass the accuracy check."""
 
-    def run(case: Case) -> Turn:
+    def run(case: Case) -> Measurement:
         contender, inputs = make(case), case.inputs()
         _require_affordable(contender, ceilings)
-        entry = _Entry(contender, inputs)
-        record: Record = {"status": "ok"}
+        prepared = _PreparedContender(contender, inputs)
+        record: ContenderRecord = {"status": "ok"}
         if check:
             record["error"] = accuracy.compare_large(
-                entry.results(), inputs, case.offsets, causal=case.causal
+                prepared.results(), inputs, case.offsets, causal=case.causal
             )
-            record["peak_bytes"] = entry.peak_bytes()
+            record["peak_bytes"] = prepared.peak_bytes()
         else:
-            entry.step()
-        start = time.perf_counter()
+            prepared.step()
+        began = time.perf_counter()
         tasks: dict[str, timer.Task] = {
             "set_up": contender.set_up,
-            "forward": entry.forward,
-            "backward": timer.Staged(entry.forward, entry.backward),
+            "forward": prepared.forward,
+            "backward": timer.Staged(prepared.forward, prepared.backward),
         }
-        samples = timer.sample(tasks, case.device, seconds * 3 / 4, _FEWEST_SAMPLES)
-        samples["eager"] = timer.back_to_back(entry.step, case.device, seconds / 4, _FEWEST_SAMPLES)
-        return Turn(record, samples, time.perf_counter() - start)
+        samples = timer.sample(tasks, case.device, seconds * 3 / 4, _MIN_SAMPLES)
+        samples["eager"] = timer.back_to_back(prepared.step, case.device, seconds / 4, _MIN_SAMPLES)
+        return Measurement(record, samples, time.perf_counter() - began)
 
-    turn, record = _attempt(run, case)
+    measured, record = _attempt(run, case)
     _release(case.device)
-    return Turn(record, {}) if record else turn
+    return Measurement(record, {}) if record else measured
 
 
 def brief(message: str) -> str:
@@ -141,7 +147,7 @@ def brief(message: str) -> str:
 
 
 def _require_affordable(contender: Contender, ceilings: Ceilings) -> None:
-    """Running out of a host's memory kills the process, so that has to be foreseen."""
+    """Refuses a case that would take minutes, or exhaust memory, which kills a CPU process."""
     case = contender.case
     total = memory.total_bytes(case.device)
     if total is not None and contender.extra_bytes() > total // 4:
@@ -149,12 +155,12 @@ def _require_affordable(contender: Contender, ceilings: Ceilings) -> None:
             f"its mask or padding would take {contender.extra_bytes() / 2**30:.0f} GiB"
         )
     waste = contender.pairs() / case.visible_pairs
-    flops = waste * (case.forward_work.flops + case.backward_work.flops)
+    flops = waste * (case.forward_cost.flops + case.backward_cost.flops)
     if waste > 2 and flops / ceilings.flops_per_second > _LONGEST_CALL:
         raise Unavailable(f"it computes {waste:.0f} times the scores, and would take minutes")
 
 
-def _attempt(function: Callable[[Case], object], case: Case) -> tuple[Any, Record | None]:
+def _attempt(function: Callable[[Case], object], case: Case) -> tuple[Any, ContenderRecord | None]:
     """What it returns, or a record of what went wrong. Raises only if the device is lost."""
     try:
         return function(case), None

@@ -11,7 +11,7 @@ import pytest
 from packattn.bench import results
 
 
-class Tally:
+class OutcomeRecorder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.outcomes: dict[str, Any] = {"passed": 0, "skipped": 0, "failed": []}
@@ -26,9 +26,11 @@ class Tally:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--tally", type=Path, metavar="FILE", help="keep the outcomes here, as JSON")
+    parser.addoption(
+        "--outcomes", type=Path, metavar="FILE", help="keep the outcomes here, as JSON"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist's controller hears from every worker
-        config.pluginmanager.register(Tally(config.getoption("tally")))
+        config.pluginmanager.register(OutcomeRecorder(config.getoption("outcomes")))

@@ -10,18 +10,20 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
-from bench.report.plan import RESULT, Stage
+from bench.report.definitions import RESULT, ReportStage
 from bench.report.saved import CUT_SHORT, ROOT, without_paths
-from packattn.bench.guard import Guard
+from packattn.bench.process_tree import ProcessTree
 
 _TAIL = 2000  # characters of a failed stage's output that go into the report
 
 
-class Job:
-    """`record` is always fit to save: until the stage ends, it says that it was cut short."""
+class StageProcess:
+    """`record` can be saved at any time. Until the stage ends, its status is "cut short"."""
 
-    def __init__(self, name: str, stage: Stage, scratch: Path, log: TextIO, earlier: Any) -> None:
-        """An `earlier` run's result stands until this run finishes, or has more to show."""
+    def __init__(
+        self, name: str, stage: ReportStage, scratch: Path, *, log: TextIO, earlier: Any
+    ) -> None:
+        """The result of an `earlier` run is kept until this run finishes or has a larger one."""
         self.name, self.stage, self._log, self._earlier = name, stage, log, earlier
         self.record: dict[str, Any] = {"status": CUT_SHORT, "seconds": 0.0}
         if earlier is not None:
@@ -32,7 +34,7 @@ class Job:
         command = [word.replace(RESULT, str(self._result)) for word in stage.command]
         environment = os.environ | {"PYTHONUNBUFFERED": "1"} | (stage.environment or {})
         print(f"[{name}] $ {' '.join(command)}", file=log, flush=True)
-        self._guard: Guard | None = None
+        self._tree: ProcessTree | None = None
         with output.open("w") as file:
             self._output = output.open(errors="replace")
             try:
@@ -40,7 +42,7 @@ class Job:
                     command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=file,
                     stderr=file, start_new_session=True,
                 )  # fmt: skip
-                self._guard = Guard(self._process.pid)
+                self._tree = ProcessTree(self._process.pid)
             except FileNotFoundError:
                 print(f"{command[0]} is not on the PATH", file=file, flush=True)
                 self.end("failed")
@@ -56,10 +58,10 @@ class Job:
         return self.ended or self._collect()
 
     def end(self, status: str) -> None:
-        """Kill all that is left of it, which would otherwise keep the GPU."""
+        """Kills the stage's remaining processes, which would otherwise hold the GPU."""
         self.ended = True
-        if self._guard:
-            self._guard.kill()
+        if self._tree:
+            self._tree.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
         if status != CUT_SHORT:

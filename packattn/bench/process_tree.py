@@ -1,7 +1,8 @@
-"""Keeps hold of a process and all that it starts, to pause them or to kill them.
+"""Pauses, resumes or kills a process together with all the processes that it has started.
 
-The process must call `setsid`. A process group would not do, because ninja gives each compiler a
-group of its own. This file is also the watchdog's program, so it imports nothing of packattn.
+The process must call `setsid`, which makes it a session leader. A process group would not do,
+because ninja gives each compiler a group of its own. This file is also the watchdog's program, so
+it imports nothing of packattn.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ import subprocess
 import sys
 
 
-class Guard:
-    """Starts a watchdog, which kills the leader's processes if this one dies, even by SIGKILL."""
+class ProcessTree:
+    """Starts a watchdog, which kills the tree if this process dies, even by SIGKILL."""
 
     def __init__(self, leader: int) -> None:
         self._leader = leader
@@ -43,7 +44,7 @@ def _send(leader: int, number: int) -> None:
 
 
 def _members(leader: int) -> set[int]:
-    """With no /proc, as on a Mac, the leader's process group has to stand for them."""
+    """The pids in the leader's session. With no /proc, as on a Mac, only its process group."""
     members = {leader, -leader}
     for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with contextlib.suppress(OSError):

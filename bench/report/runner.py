@@ -1,4 +1,4 @@
-"""Takes a report through its stages, and saves it after each result."""
+"""Runs the report's stages, and saves the report after each result."""
 
 from __future__ import annotations
 
@@ -10,42 +10,52 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from bench.report import headline, plan, saved
-from bench.report.job import Job
-from bench.report.plan import Stage
+from bench.report import definitions, headline, saved
+from bench.report.definitions import ReportStage
+from bench.report.process import StageProcess
+from packattn import tables
 from packattn.backends import gpu, tuning
 from packattn.bench import options, results
 
+_COLUMN_WIDTHS = (23, 9, 6)
 _POLL_SECONDS = 0.2
 _SETTLE_SECONDS = 1.0  # for the watchdogs of a killed stage to end its workers
 
 
-class Driver:
+class StageRunner:
     def __init__(
-        self, report: saved.Report, path: Path, log: TextIO, limit: float | None, tune_budget: float
+        self,
+        report: saved.GpuReport,
+        path: Path,
+        log: TextIO,
+        *,
+        limit: float | None,
+        tune_budget: float,
     ) -> None:
         self.report, self.path, self.log = report, path, log
         self.limit, self.tune_budget = limit, tune_budget
         self.records: dict[str, dict[str, Any]] = report["stages"]
         facts = report["hardware"].get("gpu")
         self.gpu = facts and gpu.Gpu(*(facts[field] for field in gpu.Gpu._fields))
-        self._jobs: list[Job] = []
+        self._running: list[StageProcess] = []
         self._earlier_tuning: object = None
 
-    def plan(self) -> dict[str, Stage]:
+    def stages(self) -> dict[str, ReportStage]:
         dropped = {*saved.failed_kernels(self.report), *saved.dropped_contenders(self.report)}
-        stages = plan.plan(self.gpu and self.gpu.arch, dropped, self.tune_budget)
+        stages = definitions.stages(
+            self.gpu and self.gpu.arch, dropped=dropped, tune_budget=self.tune_budget
+        )
         return {name: s._replace(limit=self.limit or s.limit) for name, s in stages.items()}
 
     def choose(self, asked: Collection[str] | None) -> list[str]:
-        """Those asked for, or else the unfinished. A fresh machine may need the build again."""
-        stages = self.plan()
+        """The stages asked for, or else the unfinished ones, with `build` if they need it."""
+        stages = self.stages()
         chosen = set(asked or ()) or {
             name
             for name in stages
             if self.records.get(name, {}).get("status") not in saved.FINISHED
         }
-        if any(stages[name].loads_extension and not stages[name].unfit for name in chosen):
+        if any(stages[name].loads_extension and not stages[name].skip_reason for name in chosen):
             chosen.add("build")
         return [name for name in stages if name in chosen]
 
@@ -56,16 +66,16 @@ class Driver:
         self._earlier_tuning = self._read_tuning()
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                while waiting or self._jobs:
+                while waiting or self._running:
                     if reason := why_stop():
                         return reason
                     self._start(waiting, Path(scratch))
-                    time.sleep(_POLL_SECONDS * bool(self._jobs))
+                    time.sleep(_POLL_SECONDS * bool(self._running))
                     self._poll()
             finally:
-                for job in self._jobs:
-                    if not job.ended:
-                        job.end(saved.CUT_SHORT)
+                for process in self._running:
+                    if not process.ended:
+                        process.end(saved.CUT_SHORT)
                 self._poll()
                 saved.write(self.path, self.report)
         return None
@@ -76,11 +86,11 @@ class Driver:
             print(text, flush=True)
 
     def _start(self, waiting: list[str], scratch: Path) -> None:
-        """Whichever stages at the head of the queue may run beside those that are running."""
-        stages = self.plan()
-        group = stages[self._jobs[0].name if self._jobs else waiting[0]].group
+        """Starts the stages at the head of the queue that may run beside the running ones."""
+        stages = self.stages()
+        group = stages[self._running[0].name if self._running else waiting[0]].group
         for name in list(waiting):
-            stage, running = stages[name], [job.name for job in self._jobs]
+            stage, running = stages[name], [process.name for process in self._running]
             if stage.group != group or len(running) >= (options.cores() if group else 1):
                 return
             if stage.after in (*running, *waiting):
@@ -88,42 +98,44 @@ class Driver:
             waiting.remove(name)
             failed = saved.failed_kernels(self.report)
             causes = [failed[k] for k in stage.needs if failed.get(k, name) != name]
-            if stage.unfit or causes:
-                status = "skipped" if stage.unfit else "dropped"
-                reason = stage.unfit or f"{causes[0]} failed"
+            if stage.skip_reason or causes:
+                status = "skipped" if stage.skip_reason else "dropped"
+                reason = stage.skip_reason or f"{causes[0]} failed"
                 self.records[name] = {"status": status, "seconds": 0, "reason": reason}
-                self.say(f"{name:24} {status}: {reason}")
+                self.say(tables.row([name, f"{status}: {reason}"], _COLUMN_WIDTHS, left=2))
                 continue
             earlier = self.records.get(name, {}).get("result")
-            self._jobs.append(job := Job(name, stage, scratch, self.log, earlier))
-            self.records[name] = job.record
+            process = StageProcess(name, stage, scratch, log=self.log, earlier=earlier)
+            self._running.append(process)
+            self.records[name] = process.record
             if stage.judges:
-                job.record["judges"] = stage.judges
+                process.record["judges"] = stage.judges
 
     def _poll(self) -> None:
-        changed = [job for job in self._jobs if job.poll()]
+        changed = [process for process in self._running if process.poll()]
         failed = saved.failed_kernels(self.report)
-        for job in list(self._jobs):
-            if not job.ended and failed.keys() & job.stage.needs:
-                job.end("dropped")
-            if job.ended:
-                self._jobs.remove(job)
-                self._conclude(job)
+        for process in list(self._running):
+            if not process.ended and failed.keys() & process.stage.needs:
+                process.end("dropped")
+            if process.ended:
+                self._running.remove(process)
+                self._conclude(process)
         if changed:
             saved.write(self.path, self.report)
 
-    def _conclude(self, job: Job) -> None:
-        status = job.record["status"]
-        self.say(f"{job.name:24} {status:10} {job.record['seconds']:4.0f} s")
+    def _conclude(self, process: StageProcess) -> None:
+        status = process.record["status"]
+        cells = process.name, status, f"{process.record['seconds']:.0f} s"
+        self.say(tables.row(cells, _COLUMN_WIDTHS, left=2))
         if status in saved.FAULTS:
-            self.say(job.record["output"][-600:])
-        if status != "ok" and self.gpu and not self._jobs:
+            self.say(process.record["output"][-600:])
+        if status != "ok" and self.gpu and not self._running:
             time.sleep(_SETTLE_SECONDS)
-        if job.name == "headline":
+        if process.name == "headline":
             with contextlib.suppress(ValueError):  # no contender ran
                 self.say(headline.markdown(self.report))
-        if job.name == "tune" and (tuned := self._read_tuning()) != self._earlier_tuning:
-            job.record["result"] = tuned
+        if process.name == "tune" and (tuned := self._read_tuning()) != self._earlier_tuning:
+            process.record["result"] = tuned
             self._restore_tuning()
 
     def _read_tuning(self) -> object:
@@ -133,7 +145,7 @@ class Driver:
             return None
 
     def _restore_tuning(self) -> None:
-        """Beside the report, and in the cache of a machine that has not been tuned."""
+        """Writes the tuning file beside the report, and into this machine's cache if missing."""
         if not (self.gpu and (tuned := self.records.get("tune", {}).get("result"))):
             return
         own = tuning.user_file(self.gpu)

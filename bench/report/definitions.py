@@ -1,4 +1,4 @@
-"""The report's stages, the most telling first. Their sizes and limits suit an H100 and 16 cores."""
+"""The report's stages, most important first. Their sizes and limits suit an H100 and 16 cores."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from packattn.bench import options
 from packattn.bench.contenders import backend_of
 from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
 
-RESULT = "{result}"  # in a command: a JSON file to take into the report, each time that it changes
+# In a command, this stands for a JSON file. The report takes a copy each time that it changes.
+RESULT = "{result}"
 HEADLINE_WORKLOADS = ("sst2", "gsm8k", "openchat")
 HEADLINE_SHAPES = ("32/8x128@16384", "14/2x64@4096")
 _OURS = ("packattn-cuda", "packattn-cuda-nondet", "packattn-triton")
@@ -20,21 +21,23 @@ _CORES = 16
 TUNE_BUDGET = 120.0  # seconds
 
 
-class Stage(NamedTuple):
+class ReportStage(NamedTuple):
+    """A command of the report. `needs` and `judges` name backends, or "sm80" for those kernels."""
+
     command: Sequence[str]
     limit: float = 120.0  # seconds
     environment: dict[str, str] | None = None
-    group: str | None = None  # neighbours in one group run side by side. A timing has none
-    needs: Collection[str] = ()  # kernels: if any of them has failed, this stage is dropped
-    judges: str | None = None  # the kernels that have failed if this stage does
+    group: str | None = None  # consecutive stages of a group run in parallel. A timing has none
+    needs: Collection[str] = ()  # if any of these has failed, this stage is dropped
+    judges: str | None = None  # the backend that counts as failed if this stage fails
     after: str | None = None  # a stage of its group that has to end first
-    unfit: str | None = None  # why it cannot run on this machine
+    skip_reason: str | None = None  # set if it cannot run on this machine
     loads_extension: bool = False
 
 
-def plan(
-    arch: str | None, dropped: Collection[str] = (), tune_budget: float = TUNE_BUDGET
-) -> dict[str, Stage]:
+def stages(
+    arch: str | None, *, dropped: Collection[str] = (), tune_budget: float = TUNE_BUDGET
+) -> dict[str, ReportStage]:
     """With no `arch` this is the rehearsal: the same commands, on the CPU and smaller.
 
     The benchmarks leave out the contenders in `dropped`, and those of the backends in it.
@@ -46,7 +49,7 @@ def plan(
     capability = int(arch[3:]) if arch and arch.startswith("sm_") else 0
     no_cuda = no_gpu or (None if capability >= 80 else "it needs NVIDIA's sm_80 or later")
     no_hopper = no_gpu or (None if capability == 90 else "it is for sm_90")
-    unfit = {"cuda": no_cuda, "triton": no_gpu, "torch": None}
+    skip_reasons = {"cuda": no_cuda, "triton": no_gpu, "torch": None}
     sm80 = {"PACKATTN_CUDA_KERNELS": "sm80"}
 
     def bench(workloads: Sequence[str], shapes: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -60,47 +63,55 @@ def plan(
             "--contenders", *(name for name in names if not {name, backend_of(name)} & {*dropped}),
         ]  # fmt: skip
 
-    def on(backend: str, command: Sequence[str], limit: float, group: str) -> Stage:
-        return Stage(
-            command, limit, {"OMP_NUM_THREADS": "2"}, group, [backend],
+    def for_backend(backend: str, command: Sequence[str], limit: float, group: str) -> ReportStage:
+        return ReportStage(
+            command, limit, environment={"OMP_NUM_THREADS": "2"}, group=group, needs=[backend],
             after="check-cuda" if backend == "cuda" else None,  # a hung kernel would slow them all
-            unfit=unfit[backend], loads_extension=backend == "cuda",
+            skip_reason=skip_reasons[backend], loads_extension=backend == "cuda",
         )  # fmt: skip
 
-    def check(backend: str, limit: float) -> Stage:
-        stage = on(backend, [*packattn, "check", f"--backend={backend}"], limit, "correctness")
+    def check(backend: str, limit: float) -> ReportStage:
+        stage = for_backend(
+            backend, [*packattn, "check", f"--backend={backend}"], limit, "correctness"
+        )
         return stage._replace(judges=backend, after=None)
 
-    def pytest(backend: str, folder: str, chosen: str, processes: int) -> Stage:
+    def pytest(backend: str, folder: str, chosen: str, processes: int) -> ReportStage:
         command = [python, "-m", "pytest", "-q", "--tb=short", "-rEs", folder, "-k", chosen]
-        command += ["-p", "bench.report.tally", f"--tally={RESULT}", "-p", "no:cacheprovider"]
+        command += [
+            "-p",
+            "bench.report.pytest_outcomes",
+            f"--outcomes={RESULT}",
+            "-p",
+            "no:cacheprovider",
+        ]
         if processes > 1 and importlib.util.find_spec("xdist"):
             command += ["-n", str(processes), "--dist=worksteal"]
-        return on(backend, command, 150, "correctness")
+        return for_backend(backend, command, 150, "correctness")
 
-    def contract(backend: str, processes: int) -> Stage:
+    def contract(backend: str, processes: int) -> ReportStage:
         return pytest(backend, "tests/contract", f"{backend}-{'gpu' if arch else 'cpu'}", processes)
 
-    def sanitizer(tool: str, backend: str) -> Stage:
+    def sanitizer(tool: str, backend: str) -> ReportStage:
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         command += ["--target-processes=all", "--kernel-name=regex=attention_|packattn"]
-        stage = on(backend, [*command, *check(backend, 0).command], 120, "sanitizers")
+        stage = for_backend(backend, [*command, *check(backend, 0).command], 120, "sanitizers")
         return stage._replace(environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
-    def timing(command: Sequence[str], limit: float) -> Stage:
-        return Stage(command, limit, loads_extension=True)
+    def timing(command: Sequence[str], limit: float) -> ReportStage:
+        return ReportStage(command, limit, loads_extension=True)
 
-    fastest, grouped = (*_OURS, *_PEERS), HEADLINE_SHAPES[:1]
+    fastest, gqa = (*_OURS, *_PEERS), HEADLINE_SHAPES[:1]
     fixed = [f"fixed-{length}" for length in (FIXED_LENGTHS[::3] if arch else FIXED_LENGTHS[:1])]
     headline = bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, fastest) + ["--build"] * (not no_cuda)
     training = [python, "-m", "bench.training_step", "--workloads", "sst2", "gsm8k"]
     tune = [*packattn, "tune", "--budget", f"{tune_budget:g}", "--head-sizes", "64", "128"]
     tune += ["--time-limit", f"{60 * slowness:g}"]
-    stages = {
-        "headline": Stage(headline, 300),
-        "build": Stage(
+    defined = {
+        "headline": ReportStage(headline, 300),
+        "build": ReportStage(
             [python, "-m", "packattn.backends.cuda.extension", str(arch)],
-            180, judges="cuda", unfit=no_cuda,
+            180, judges="cuda", skip_reason=no_cuda,
         ),
         "check-cuda": check("cuda", 90),
         "check-triton": check("triton", 210),
@@ -110,20 +121,20 @@ def plan(
         "contract-torch": contract("torch", cores // 5),
         "graphs-and-syncs-cuda": pytest("cuda", "tests/gpu", "cuda-gpu", 1),
         "graphs-and-syncs-triton": pytest("triton", "tests/gpu", "not cuda-gpu", cores // 8),
-        # The driver compiles their PTX, which takes a while the first time.
+        # The CUDA driver compiles their PTX, which takes a while the first time.
         "check-sm80": check("cuda", 150)._replace(
-            environment=sm80, needs=[], judges="sm80", unfit=no_hopper
+            environment=sm80, needs=[], judges="sm80", skip_reason=no_hopper
         ),
         "bench-sm80": timing(
             [*bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, ["torch-varlen"]), *_OURS[:2],
              "--seconds", "0.6", "--time-limit", "90"], 120,
-        )._replace(environment=sm80, needs=["sm80"], unfit=no_hopper),
-        "tune": timing(tune, tune_budget + 80)._replace(unfit=no_gpu),
+        )._replace(environment=sm80, needs=["sm80"], skip_reason=no_hopper),
+        "tune": timing(tune, tune_budget + 80)._replace(skip_reason=no_gpu),
         "bench-short": timing(
-            bench(SHORT_SETS, [*grouped, "32/32x128@16384"], [*fastest, "sdpa-padded"]), 150
+            bench(SHORT_SETS, [*gqa, "32/32x128@16384"], [*fastest, "sdpa-padded"]), 150
         ),
-        "bench-long": timing(bench(["wikipedia", "r1", "skewed"], grouped, fastest), 90),
-        "bench-fixed": timing(bench(fixed, grouped, fastest), 90),
+        "bench-long": timing(bench(["wikipedia", "r1", "skewed"], gqa, fastest), 90),
+        "bench-fixed": timing(bench(fixed, gqa, fastest), 90),
         "training-step": timing([*training, "--seconds", "2", "--json", RESULT], 90),
         "host-time": timing(
             [python, "-m", "bench.host_time", "--seconds", "1", "--json", RESULT], 60
@@ -132,4 +143,4 @@ def plan(
         "racecheck-cuda": sanitizer("racecheck", "cuda"),
         "memcheck-triton": sanitizer("memcheck", "triton"),
     }  # fmt: skip
-    return {name: stage._replace(limit=stage.limit * slowness) for name, stage in stages.items()}
+    return {name: stage._replace(limit=stage.limit * slowness) for name, stage in defined.items()}

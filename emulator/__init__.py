@@ -13,7 +13,7 @@ from emulator.errors import (
     UndefinedError,
 )
 from emulator.runtime import link
-from emulator.session import gpu
+from emulator.session import compile_only, gpu
 
 __all__ = [
     "AccessError",
@@ -27,6 +27,7 @@ __all__ = [
     "NotEmulatedError",
     "RaceError",
     "UndefinedError",
+    "compile_only",
     "gpu",
     "link",
 ]

@@ -45,7 +45,7 @@ class LaunchRecord:
 
 @dataclass
 class EmulatedGpu:
-    target: targets.Target
+    target: targets.GpuModel
     seed: int
     instruction_limit: int
     launches: list[LaunchRecord] = field(default_factory=list)

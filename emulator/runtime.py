@@ -132,7 +132,7 @@ class _Library:
 
         return ctypes.CFUNCTYPE(c_void_p, *types)(guarded)
 
-    def _program(self, name: str, target: targets.Target) -> Program:
+    def _program(self, name: str, target: targets.GpuModel) -> Program:
         if (name, target.arch) not in self._programs:
             offered = [module for module in self._modules if name in module.entries]
             usable = [module for module in offered if target.runs(module.target)]

@@ -1,4 +1,4 @@
-"""`emulator.gpu`: puts an emulated GPU where Triton, packattn and linked CUDA code look for one."""
+"""Puts a stand-in GPU where Triton, packattn and linked CUDA code look for a real one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import triton
 from emulator import runtime
 from emulator.device import EmulatedGpu
 from emulator.errors import EmulationError
-from emulator.targets import TARGETS, Target
-from emulator.triton_driver import TritonDriver
+from emulator.targets import GPU_MODELS, TARGETS, GpuModel
+from emulator.triton_driver import StandInDriver
 from packattn.backends import gpu as packattn_gpu
 
 
@@ -29,20 +29,35 @@ def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator
     if triton.knobs.runtime.interpret:
         raise EmulationError("with TRITON_INTERPRET set, Triton compiles no PTX to emulate")
     device = EmulatedGpu(TARGETS[arch], seed, instruction_limit)
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", TritonDriver(device)),
-        mock.patch.object(packattn_gpu, "driver", _Driver(device.target)),
-        runtime.attached(device),
-        _fresh_memory_holds_nan(),
-    ):
+    with _drivers(device.target, device), runtime.attached(device), _fresh_memory_holds_nan():
         yield device
 
 
-class _Driver(packattn_gpu.Driver):
-    def __init__(self, target: Target) -> None:
+@contextmanager
+def compile_only(arch: str) -> Iterator[None]:
+    """Within the block, Triton kernels on CPU tensors are compiled for `arch`, and never run."""
+    if arch not in GPU_MODELS:
+        raise ValueError(f"arch must be one of {', '.join(GPU_MODELS)}, not {arch!r}")
+    with _drivers(GPU_MODELS[arch], emulated=None):
+        yield
+
+
+@contextmanager
+def _drivers(model: GpuModel, emulated: EmulatedGpu | None) -> Iterator[None]:
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", StandInDriver(model, emulated)),
+        mock.patch.object(packattn_gpu, "driver", _CpuAsGpuDriver(model)),
+    ):
+        yield
+
+
+class _CpuAsGpuDriver(packattn_gpu.GpuDriver):
+    """Tells packattn's backends that CPU tensors are on this GPU."""
+
+    def __init__(self, gpu: GpuModel) -> None:
         super().__init__()
         self._known[torch.device("cpu")] = packattn_gpu.Gpu(
-            f"emulated {target.model}", target.arch, target.multiprocessors, target.shared_memory
+            f"emulated {gpu.model}", gpu.arch, gpu.multiprocessors, gpu.shared_memory
         )
 
     def stream(self, device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""A driver for Triton. Triton compiles as it would for the real GPU, and launches land here."""
+"""A stand-in for Triton's GPU driver. Triton compiles as for the real GPU, and launches here."""
 
 from __future__ import annotations
 
@@ -24,32 +24,38 @@ _SCALARS = {"fp32": "f", "f32": "f", "fp64": "d", "fp16": "e"}
 _FENCES_COPIES = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
-class TritonDriver:
-    """Serves as `triton.runtime.driver.active`, and as its `utils`."""
+class StandInDriver:
+    """Serves as `triton.runtime.driver.active`, and as its `utils`.
 
-    def __init__(self, device: EmulatedGpu) -> None:
-        self.device, self.utils, self.launcher_cls = device, self, _Launcher
+    Launches run on `emulated`. If that is None, they do nothing.
+    """
+
+    def __init__(self, gpu: targets.GpuModel, emulated: EmulatedGpu | None) -> None:
+        self.gpu, self.emulated = gpu, emulated
+        self.utils, self.launcher_cls = self, _Launcher
 
     def get_current_target(self) -> Any:
-        return GPUTarget("cuda", self.device.target.capability, 32)
+        if self.gpu.is_nvidia:
+            return GPUTarget("cuda", self.gpu.capability, 32)
+        return GPUTarget("hip", self.gpu.arch, 64)
 
     def get_current_device(self) -> int:
-        """Triton keeps compiled kernels by device, so each target needs an index of its own."""
-        return 1000 + self.device.target.capability
+        """Triton keeps compiled kernels by device, so each architecture has an index of its own."""
+        return 1000 + list(targets.GPU_MODELS).index(self.gpu.arch)
 
-    def get_current_stream(self, device: int | None = None) -> EmulatedGpu:
-        """Triton hands this to the launcher, which outlives any one emulated device."""
-        return self.device
+    def get_current_stream(self, device: int | None = None) -> EmulatedGpu | None:
+        """The emulated GPU travels as the stream, because Triton's cached launchers outlive it."""
+        return self.emulated
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cpu")
 
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {
-            "max_shared_mem": self.device.target.shared_memory,
-            "multiprocessor_count": self.device.target.multiprocessors,
+            "max_shared_mem": self.gpu.shared_memory,
+            "multiprocessor_count": self.gpu.multiprocessors,
             "max_num_regs": targets.REGISTER_FILE,
-            "warpSize": 32,
+            "warpSize": self.get_current_target().warp_size,
         }
 
     def load_binary(self, *unused: object) -> tuple[None, None, int, int, int]:
@@ -61,9 +67,9 @@ class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self._types, self._metadata = tuple(source.signature.values()), metadata
 
-    def __call__(self, x: int, y: int, z: int, device: EmulatedGpu, *rest: Any) -> None:
+    def __call__(self, x: int, y: int, z: int, device: EmulatedGpu | None, *rest: Any) -> None:
         metadata = self._metadata
-        if x * y * z == 0:  # as Triton's own launcher does
+        if device is None or x * y * z == 0:  # Triton's own launcher also skips an empty grid
             return
         if metadata.num_ctas > 1 or metadata.global_scratch_size or metadata.profile_scratch_size:
             raise NotEmulatedError(f"{metadata.name}: clusters and scratch memory are not emulated")

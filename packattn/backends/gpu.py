@@ -31,7 +31,7 @@ def _capability(arch: str) -> int | None:
 _STAY = nullcontext()
 
 
-class Driver:
+class GpuDriver:
     """Answers from torch's CUDA or ROCm runtime."""
 
     def __init__(self) -> None:
@@ -49,7 +49,8 @@ class Driver:
 
     def select(self, device: torch.device) -> AbstractContextManager[object]:
         """Make `device` current, so that a launch goes where its tensors are."""
-        if device.type != "cuda" or device.index == torch.cuda.current_device():
+        index = device.index  # None for the CPU, and much cheaper to read than `type`
+        if index is None or index == torch.cuda.current_device():
             return _STAY
         return torch.cuda.device(device)
 
@@ -68,4 +69,4 @@ def _query(device: torch.device) -> Gpu:
 
 
 # Read this as `gpu.driver` at each use. A copy made by `from ... import` would miss a replacement.
-driver = Driver()
+driver = GpuDriver()

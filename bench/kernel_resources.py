@@ -1,6 +1,6 @@
-"""Compile the Triton kernels for any GPU, with none at hand, and read what they cost.
+"""Compile the Triton kernels for any GPU, with none at hand, and print the resources they use.
 
-    python -m bench.kernel_resources --arch sm_80 sm_90 --head-size 64 128
+    python -m bench.kernel_resources --arch sm_80 sm_90 --head-dim 64 128
 
 The package's own launch code picks the tiles and packs the arguments. Only the launch is left out.
 """
@@ -12,8 +12,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,30 +21,33 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+import emulator
 import packattn
-from packattn.backends import gpu
-from packattn.backends.triton.kernel import Kernel as Launcher
-from packattn.backends.triton.tiles import Tiles
+from emulator.targets import GPU_MODELS
+from packattn import tables
+from packattn.backends.triton.kernel import CachedKernel
+from packattn.backends.triton.tiles import TileConfig
 
-# The most shared memory that a block can have, in bytes.
-SHARED_MEMORY = {
-    "sm_80": 166_912,
-    "sm_86": 101_376,
-    "sm_89": 101_376,
-    "sm_90": 232_448,
-    "sm_100": 232_448,
-    "sm_120": 101_376,
-    "gfx942": 65_536,
+# The columns that `main` prints, and their widths.
+_COLUMNS = {
+    "arch": 6,
+    "kernel": 14,
+    "tile": 22,
+    "head dim": 8,
+    "group": 5,
+    "shared": 6,
+    "registers": 9,
+    "spills": 6,
+    "mainloops: spills/instructions, prefetch": 0,
 }
 
 
 @dataclass
-class Kernel:
+class KernelBinary:
     name: str
-    tiles: Tiles
+    tile: TileConfig
     compiled: Any
 
     @property
@@ -62,7 +64,7 @@ class Kernel:
         return {int(address, 16): text for address, text in lines}
 
     @cached_property
-    def inner_loops(self) -> list[list[str]]:
+    def mainloops(self) -> list[list[str]]:
         """The instructions of each innermost loop that uses the tensor cores."""
         code = self.machine_code
         jumps = {at: re.search(r"\bBRA\b.*0x([0-9a-f]+)", text) for at, text in code.items()}
@@ -103,13 +105,13 @@ def spills(instructions: Iterable[str]) -> int:
 
 
 def prefetch_distance(loop: list[str]) -> float:
-    """The fewest steps' worth of MMAs that are issued between a `cp.async` and the wait for it.
+    """How far a `cp.async` is ahead of its wait at the least, in iterations' worth of MMAs.
 
     It is 0 for a loop that has no `cp.async`.
     """
     in_flight: list[int] = []  # for each commit group, the MMAs issued before it
     issued, distances = 0, []
-    for text in loop * 8:  # more steps than any pipeline has stages
+    for text in loop * 8:  # more iterations than any pipeline has stages
         issued += "MMA" in text
         if "LDGDEPBAR" in text:
             in_flight.append(issued)
@@ -121,60 +123,50 @@ def prefetch_distance(loop: list[str]) -> float:
 
 def compile_kernels(
     arch: str, dtype: torch.dtype, head_dim: int, group: int = 1, **options: Any
-) -> list[Kernel]:
-    """The kernels of one forward and one backward call, with two key heads.
+) -> list[KernelBinary]:
+    """The kernels of one forward and one backward call, with two KV heads.
 
     With `return_lse=True`, the LSE gets a gradient too.
     """
+    binaries = []
+
+    def record(self: CachedKernel, programs: int, key: object, arguments: tuple[Any, ...]) -> None:
+        compiled = self.function.warmup(*arguments, self.config, grid=(programs,), **self.options)
+        name = compiled.name.removeprefix("attention_") + " short" * self.config.is_short
+        binaries.append(KernelBinary(name, self.tile, compiled))
+
     q = torch.zeros(8, 2 * group, head_dim, dtype=dtype, requires_grad=True)
     k = torch.zeros(8, 2, head_dim, dtype=dtype)
-    with _compile_only(arch) as kernels:
+    with emulator.compile_only(arch), mock.patch.object(CachedKernel, "launch", record):
         results = packattn.attention(q, k, k, [0, 8], backend="triton", **options)
         torch.autograd.backward(results, results)
-    return kernels
+    return binaries
 
 
-@contextmanager
-def _compile_only(arch: str) -> Iterator[list[Kernel]]:
-    kernels: list[Kernel] = []
-
-    def record(self: Launcher, programs: int, form: object, arguments: tuple[Any, ...]) -> None:
-        compiled = self.function.warmup(*arguments, self.shape, grid=(programs,), **self.options)
-        name = compiled.name.removeprefix("attention_") + " short" * self.shape.short
-        kernels.append(Kernel(name, self.tiles, compiled))
-
-    nvidia = arch.startswith("sm_")
-    target = GPUTarget("cuda", int(arch[3:]), 32) if nvidia else GPUTarget("hip", arch, 64)
-    # Triton keeps its compiled kernels by device, so each architecture poses as another one.
-    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: arch)
-    facts = gpu.Gpu(arch, arch, 1, SHARED_MEMORY[arch])
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(gpu.driver, "describe", return_value=facts),
-        mock.patch.object(Launcher, "launch", record),
-    ):
-        yield kernels
+def _machine_code_cells(kernel: KernelBinary) -> list[str]:
+    loops = (
+        f"{spills(loop)}/{len(loop)}, {prefetch_distance(loop):.2f}" for loop in kernel.mainloops
+    )
+    return [str(kernel.registers), str(spills(kernel.machine_code.values())), "; ".join(loops)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--arch", nargs="+", choices=SHARED_MEMORY, default=["sm_80", "sm_90"])
-    parser.add_argument("--head-size", nargs="+", type=int, default=[64, 128])
-    parser.add_argument("--group", nargs="+", type=int, default=[1])
+    parser.add_argument("--arch", nargs="+", choices=GPU_MODELS, default=["sm_80", "sm_90"])
+    parser.add_argument("--head-dim", "--head-size", nargs="+", type=int, default=[64, 128])
+    parser.add_argument("--group", nargs="+", type=int, default=[1], help="query heads per KV head")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     args = parser.parse_args()
     print(f"Triton {triton.__version__}, {args.dtype}. Compiled, not run.")
-    for arch, head_dim, group in itertools.product(args.arch, args.head_size, args.group):
+    widths = list(_COLUMNS.values())
+    print(tables.row(list(_COLUMNS), widths, left=3))
+    for arch, head_dim, group in itertools.product(args.arch, args.head_dim, args.group):
         for kernel in compile_kernels(arch, getattr(torch, args.dtype), head_dim, group):
-            line = f"{arch:7} d={head_dim:<3} G={group} {kernel.name:15} {tuple(kernel.tiles)!s:16}"
-            line += f" shared {kernel.shared_memory:6}"
-            if arch.startswith("sm_"):
-                loops = kernel.inner_loops
-                line += f"  registers {kernel.registers:3}"
-                line += f"  spills {spills(kernel.machine_code.values()):3}"
-                line += f"  in loops {[spills(loop) for loop in loops]} of {list(map(len, loops))}"
-                line += f"  prefetch {[round(prefetch_distance(loop), 2) for loop in loops]}"
-            print(line, flush=True)
+            facts = arch, kernel.name, tuple(kernel.tile), head_dim, group, kernel.shared_memory
+            cells = list(map(str, facts))
+            if GPU_MODELS[arch].is_nvidia:
+                cells += _machine_code_cells(kernel)
+            print(tables.row(cells, widths, left=3), flush=True)
 
 
 if __name__ == "__main__":

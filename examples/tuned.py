@@ -14,7 +14,7 @@ from packattn.backends.cuda import extension
 
 
 def tune_once(device: torch.device) -> None:
-    """Build the CUDA kernels, and tune unless they have a verdict. A failure is only reported."""
+    """Build the CUDA kernels, and tune unless this build is tuned. A failure is only reported."""
     target = gpu.driver.describe(device)
     assert target is not None
     try:
@@ -23,7 +23,7 @@ def tune_once(device: torch.device) -> None:
         print(f"Going on without the CUDA kernels: {error}.\n")
         return
     own = tuning.user_file(target)
-    if any(_is_verdict_in_use(path, target) for path in (own, tuning.KEPT / own.name)):
+    if any(_is_current(path, target) for path in (own, tuning.KEPT / own.name)):
         return
     print(f"Running `packattn tune`, once for the {target.name}.\n", flush=True)
     tune = subprocess.run([sys.executable, "-m", "packattn", "tune", "--device", str(device)])
@@ -33,18 +33,19 @@ def tune_once(device: torch.device) -> None:
     print()
 
 
-def chosen_backend(device: torch.device, heads: int, dim: int) -> str:
+def chosen_backend(device: torch.device, heads: int, head_dim: int) -> str:
     """What `auto` takes for causal attention in bfloat16."""
-    x = torch.empty(1, heads, dim, dtype=torch.bfloat16, device=device)
+    x = torch.empty(1, heads, head_dim, dtype=torch.bfloat16, device=device)
     chosen = backends.choose(build_call(x, x, x, [0, 1]))
     return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
 
 
-def _is_verdict_in_use(path: Path, target: gpu.Gpu) -> bool:
-    """Whether the file judged this build, and `auto` does as it says."""
+def _is_current(path: Path, target: gpu.Gpu) -> bool:
+    """Whether the tuning file was made with this build, and `auto` follows it."""
     try:
         record = json.loads(path.read_bytes())
         found = record["kernels"], set(record["cuda"])
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    return found == (extension.load().SOURCE_DIGEST, set(map(str, tuning.load(target).cuda)))
+    in_use = {key.stored_name for key in tuning.load(target).cuda}
+    return found == (extension.load().SOURCE_DIGEST, in_use)

@@ -30,7 +30,9 @@ class Target(NamedTuple):
         if self.level == "interpreted" and dtype == torch.bfloat16:
             dtype = torch.float16
         device = torch.device("cuda", 0) if self.level == "gpu" else torch.device("cpu")
-        return BackendConfig(self.backend, device, dtype, dim, heads, kv_heads, v_dim)
+        return BackendConfig(
+            self.backend, device, dtype, dim=dim, heads=heads, kv_heads=kv_heads, v_dim=v_dim
+        )
 
     @contextmanager
     def running(self, seed=0):

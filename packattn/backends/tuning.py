@@ -2,7 +2,7 @@
 
 There is one file for each GPU model, and it is only ever replaced whole, so neither readers nor
 writers need a lock. The user's cache comes first, then `tuned/` beside this module, for results
-that the repository keeps. A file that cannot be used costs a warning, never a call.
+that ship with the package. A file that cannot be used gives a warning, and never fails a call.
 """
 
 from __future__ import annotations
@@ -21,54 +21,66 @@ from typing import Any, NamedTuple
 
 import torch
 
+from packattn.backends import triton as triton_backend
 from packattn.backends.call import Call
 from packattn.backends.cuda import extension
 from packattn.backends.gpu import Gpu
-from packattn.backends.triton import tiles
-from packattn.backends.triton.tiles import Plan, Tiles
+from packattn.backends.triton.tiles import TileConfig, TileSet, alternatives, default_tiles
 
 FORMAT = "packattn-tuning"
 VERSION = 1  # raise it when a field goes or changes its meaning
 KEPT = Path(__file__).with_name("tuned")
 
 
-class Form(NamedTuple):
-    """All that the choice depends on. Lengths are out: they are on the device, and a document must
-    get the same bits in every pack."""
+class TuningKey(NamedTuple):
+    """All that the choice of a backend depends on.
+
+    Lengths are not part of it: they are on the device, and a document must get the same bits in
+    every pack.
+    """
 
     dtype: torch.dtype
-    dim: int
-    grouped: bool
+    head_dim: int
+    gqa: bool
 
     def __str__(self) -> str:
-        heads = "grouped" if self.grouped else "equal"
-        return f"{str(self.dtype).removeprefix('torch.')}, head size {self.dim}, {heads} heads"
+        return f"{self._dtype_name}, head dim {self.head_dim}, {'GQA' if self.gqa else 'MHA'}"
+
+    @property
+    def stored_name(self) -> str:
+        """As version 1 of the file spells it."""
+        heads = "grouped" if self.gqa else "equal"
+        return f"{self._dtype_name}, head size {self.head_dim}, {heads} heads"
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
 
-FORMS = tuple(
-    Form(dtype, dim, grouped)
+KEYS = tuple(
+    TuningKey(dtype, head_dim, gqa)
     for dtype in (torch.bfloat16, torch.float16)
-    for dim in (64, 128)
-    for grouped in (False, True)
+    for head_dim in (64, 128)
+    for gqa in (False, True)
 )
 
 
 class Choice(NamedTuple):
-    cuda: frozenset[Form] = frozenset()  # the forms that `auto` gives to `cuda`
-    plans: Mapping[int, Plan] = {}  # by head dim, where other tiles beat the table's in 16 bits
+    cuda: frozenset[TuningKey] = frozenset()  # where `auto` takes `cuda`
+    tiles: Mapping[int, TileSet] = {}  # by head dim, Triton tiles that beat the defaults in 16 bits
 
 
 def prefers_cuda(target: Gpu, call: Call) -> bool:
-    forms = load(target).cuda
-    if not forms:
+    keys = load(target).cuda
+    if not keys:
         return False
-    heads, dim = call.q.shape[-2:]
-    return (call.q.dtype, dim, heads != call.k.shape[-2]) in forms
+    heads, head_dim = call.q.shape[-2:]
+    return (call.q.dtype, head_dim, heads != call.k.shape[-2]) in keys
 
 
 @cache
 def load(target: Gpu) -> Choice:
-    """Read once in a process, so that another's `packattn tune` changes no run halfway."""
+    """Read once per process, so that a `packattn tune` elsewhere cannot change a run halfway."""
     own = user_file(target)
     for path in own, KEPT / own.name:
         try:
@@ -86,13 +98,13 @@ def load(target: Gpu) -> Choice:
 
 
 def save(target: Gpu, choice: Choice, evidence: Mapping[str, Any]) -> Path:
-    """`evidence` is for people, and never read."""
+    """`evidence` is stored for people to read. `load` ignores it."""
     record = {
         **_identity(target),
         "kernels": None if extension.why_missing() else extension.load().SOURCE_DIGEST,
-        "cuda": [str(form) for form in FORMS if form in choice.cuda],
-        "triton_kernels": _triton_digest() if choice.plans else None,
-        "triton_tiles": {dim: plan._asdict() for dim, plan in choice.plans.items()},
+        "cuda": [key.stored_name for key in KEYS if key in choice.cuda],
+        "triton_kernels": _triton_digest() if choice.tiles else None,
+        "triton_tiles": {head_dim: tiles._asdict() for head_dim, tiles in choice.tiles.items()},
         "evidence": evidence,
     }
     path = user_file(target)
@@ -114,13 +126,13 @@ def user_file(target: Gpu) -> Path:
 
 
 def _identity(target: Gpu) -> dict[str, Any]:
-    """What a file must say to count here."""
+    """The fields that a file must have to be valid for this GPU."""
     return {"format": FORMAT, "version": VERSION, "gpu": target.name, "arch": target.arch}
 
 
 def _triton_digest() -> str:
-    """Tiles were checked with one Triton and one source, and count for no other."""
-    sources = sorted(Path(tiles.__file__).parent.rglob("*.py"))
+    """Tuned tiles are valid only for the source and the Triton version that they passed with."""
+    sources = sorted(Path(triton_backend.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
     return f"{digest[:16]}-triton{importlib.import_module('triton').__version__}"
 
@@ -129,34 +141,35 @@ def _parse(record: object, target: Gpu) -> Choice:
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object")
     _require(record, _identity(target))
-    return Choice(_parse_forms(record), _parse_plans(record, target))
+    return Choice(_parse_keys(record), _parse_tiles(record, target))
 
 
-def _parse_forms(record: dict[str, Any]) -> frozenset[Form]:
+def _parse_keys(record: dict[str, Any]) -> frozenset[TuningKey]:
     names = record.get("cuda")
     if not isinstance(names, list):
         raise ValueError("it has no list under 'cuda'")
     if not names or extension.why_missing():
         return frozenset()
     _require(record, {"kernels": extension.load().SOURCE_DIGEST})
-    return frozenset(form for form in FORMS if str(form) in names)
+    return frozenset(key for key in KEYS if key.stored_name in names)
 
 
-def _parse_plans(record: dict[str, Any], target: Gpu) -> dict[int, Plan]:
+def _parse_tiles(record: dict[str, Any], target: Gpu) -> dict[int, TileSet]:
     if not (saved := record.get("triton_tiles")):
         return {}
     _require(record, {"triton_kernels": _triton_digest()})
-    plans = {}
     try:
-        for dim, by_kernel in saved.items():
-            plans[int(dim)] = Plan(**{name: Tiles(*row) for name, row in by_kernel.items()})
+        by_head_dim = {
+            int(head_dim): TileSet(**{name: TileConfig(*row) for name, row in rows.items()})
+            for head_dim, rows in saved.items()
+        }
     except (AttributeError, TypeError):
-        raise ValueError("it has no tile plans under 'triton_tiles'") from None
-    for dim, plan in plans.items():
-        for found, default in zip(plan, tiles.plan_for(target.arch, 2, dim), strict=True):
-            if found not in (default, *tiles.alternatives(default)):
-                raise ValueError(f"it has the tiles {tuple(found)}, which `tune` does not try")
-    return plans
+        raise ValueError("it has no sets of tiles under 'triton_tiles'") from None
+    for head_dim, tiles in by_head_dim.items():
+        for tile, default in zip(tiles, default_tiles(target.arch, head_dim), strict=True):
+            if tile not in (default, *alternatives(default)):
+                raise ValueError(f"it has the tile {tuple(tile)}, which `tune` does not try")
+    return by_head_dim
 
 
 def _require(record: dict[str, Any], fields: dict[str, Any]) -> None:

@@ -24,9 +24,9 @@ class Pool:
     def run(
         self, trials: Mapping[Key, Callable[[], Result]], deadline: float, alone: bool = False
     ) -> Iterator[tuple[Key, Result | Failed]]:
-        """Each trial's outcome as it ends. Those that `deadline` cuts off or leaves out have none.
+        """Yields each trial's outcome as it ends. One that has not ended by `deadline` has none.
 
-        Trials start in order, one at a time if `alone`. The deadline is of `time.monotonic`.
+        Trials start in order, one at a time if `alone`. `deadline` is a `time.monotonic()`.
         """
         waiting = list(trials)
         running: dict[Worker, tuple[Key, float]] = {}  # with the time at which it counts as hung

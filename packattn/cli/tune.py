@@ -12,38 +12,41 @@ from typing import Any
 
 import torch
 
+from packattn import devices, tables
 from packattn.backends import BACKENDS, gpu, tuning
 from packattn.backends.cuda import extension
-from packattn.backends.triton.tiles import HEAD_DIMS, Plan
-from packattn.backends.tuning import FORMS, Choice, Form
+from packattn.backends.triton.tiles import HEAD_DIMS, TileSet
+from packattn.backends.tuning import KEYS, Choice, TuningKey
 from packattn.bench import memory, options, results
 from packattn.bench.workers import Failed
 from packattn.cli import environment, tile_search, trials
 from packattn.cli.pool import Pool
 
 _CONTENDERS = ("cuda", "triton")
-_MOST_WORKERS = 12
-_WORKER_BYTES = 3 << 30  # about the most that one takes, of the GPU and of the host
-# The shares of the budget, after the build, by which tiles are chosen and then confirmed.
-_SEARCH_SHARE, _CONFIRM_SHARE = 0.45, 0.6
+_MAX_WORKERS = 12
+_WORKER_BYTES = 3 << 30  # about the most memory that a worker takes, on the GPU and on the host
+# When each stage must end, as a fraction of the budget. The timing of the backends gets the rest.
+_SEARCH_END, _CONFIRM_END, _CHECK_END = 0.45, 0.6, 0.85
+
+_Timings = dict[TuningKey, dict[str, trials.Seconds]]  # by key, then by backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    environment.add_device_argument(parser)
+    devices.add_argument(parser)
     add = parser.add_argument
     # fmt: off
     add("--budget", type=options.seconds, default=900.0, metavar="S",
         help="for all the trials, after the build. What does not fit is left out (default: 900)")
     add("--time-limit", type=options.seconds, default=180.0, metavar="S",
         help="after which one trial counts as hung (default: 180)")
-    add("--head-sizes", nargs="*", type=int, choices=HEAD_DIMS, default=HEAD_DIMS, metavar="N",
-        help="whose Triton tiles to search; none keeps the table's (default: 64 128 256)")
+    add("--head-dims", "--head-sizes", nargs="*", type=int, choices=HEAD_DIMS, default=HEAD_DIMS,
+        metavar="N", help="to search Triton tiles for; with no N, none (default: 64 128 256)")
     # fmt: on
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 if a backend failed. The choice is saved even so, to replace an older one."""
-    device = environment.find_device(arguments.device)
+    device = devices.resolve(arguments.device)
     if (target := gpu.driver.describe(device)) is None:
         raise ValueError(f"it needs an NVIDIA GPU, or one of AMD's, and the device is {device}")
     _require_writable(target)
@@ -55,20 +58,22 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"there is nothing to tune. {reasons}")
     with closing(Pool(_workers(device), arguments.time_limit)) as pool:
         tuner = _Tuner(pool, device, arguments.budget, unusable)
-        plans = tuner.choose_tiles(target.arch, sorted(set(arguments.head_sizes)))
-        seconds = tuner.time(tuner.check(plans), plans)
+        tiles = tuner.choose_tiles(target.arch, sorted(set(arguments.head_dims)))
+        seconds = tuner.time(tuner.check(tiles), tiles)
 
     if seconds:
         print(f"\n{_table(seconds)}")
-    if left_out := [form for form in FORMS if form not in seconds and not tuner.failed]:
-        print(f"\nThe budget ran out before {len(left_out)} forms were timed. Raise --budget.")
+    if left_out := [key for key in KEYS if key not in seconds and not tuner.failed]:
+        print(
+            f"\nThe budget ran out before {len(left_out)} kinds of call were timed. Raise --budget."
+        )
         if not seconds:
             print("Nothing was saved.")
             return 1
-    winners = frozenset(form for form, times in seconds.items() if _fastest(times) == "cuda")
-    choice = Choice(winners, {} if tuner.failed & {"triton", "timing"} else plans)
+    winners = frozenset(key for key, times in seconds.items() if _fastest(times) == "cuda")
+    choice = Choice(winners, {} if tuner.failed & {"triton", "timing"} else tiles)
     path = tuning.save(target, choice, _evidence(device, tuner.verdicts, seconds))
-    print(f"\n`auto` takes cuda for {len(winners)} of {len(FORMS)} forms. Saved in {path}")
+    print(f"\n`auto` takes cuda for {len(winners)} of {len(KEYS)} kinds of call. Saved in {path}")
     return bool(tuner.failed)
 
 
@@ -87,48 +92,56 @@ class _Tuner:
     def report(self, line: str) -> None:
         print(f"[{time.monotonic() - self.start:4.0f} s] {line}", flush=True)
 
-    def choose_tiles(self, arch: str, dims: list[int]) -> dict[int, Plan]:
+    def choose_tiles(self, arch: str, head_dims: list[int]) -> dict[int, TileSet]:
         if "triton" not in self.backends:
             return {}
-        pool, device, report = self.pool, self.device, self.report
-        plans = tile_search.search(pool, device, arch, dims, self._by(_SEARCH_SHARE), report)
-        return tile_search.confirm(pool, device, plans, self._by(_CONFIRM_SHARE), report)
+        tiles = tile_search.search(
+            self.pool,
+            self.device,
+            arch=arch,
+            head_dims=head_dims,
+            deadline=self._deadline(_SEARCH_END),
+            report=self.report,
+        )
+        return tile_search.confirm(
+            self.pool, self.device, tiles, deadline=self._deadline(_CONFIRM_END), report=self.report
+        )
 
-    def check(self, plans: trials.Plans) -> list[Form]:
-        """The forms that each sound backend has passed. One fault rules a backend out in all."""
+    def check(self, tiles: trials.TilesByHeadDim) -> list[TuningKey]:
+        """The keys that every remaining backend passed. One failure rules a backend out for all."""
         checks = {
-            (name, form): partial(trials.check, name, self.device, form, plans)
-            for form in FORMS
+            (name, key): partial(trials.check, name, self.device, key, tiles)
+            for key in KEYS
             for name in self.backends
         }
         passed = set()
-        for (name, form), failure in self.pool.run(checks, self._by(0.85)):
+        for (name, key), failure in self.pool.run(checks, self._deadline(_CHECK_END)):
             if failure:
                 self._fail(name, failure)
             else:
-                passed.add((name, form))
+                passed.add((name, key))
                 self.verdicts.setdefault(name, "passed")
-                self.report(f"{name}: {form}: passed")
+                self.report(f"{name}: {key}: passed")
         self.backends = [name for name in self.backends if name not in self.failed]
-        return [form for form in FORMS if all((name, form) in passed for name in self.backends)]
+        return [key for key in KEYS if all((name, key) in passed for name in self.backends)]
 
-    def time(self, forms: list[Form], plans: trials.Plans) -> dict[Form, dict[str, trials.Seconds]]:
+    def time(self, keys: list[TuningKey], tiles: trials.TilesByHeadDim) -> _Timings:
         timings = {
-            form: partial(trials.time_backends, self.backends, self.device, form, plans)
-            for form in forms
+            key: partial(trials.time_backends, self.backends, self.device, key, tiles)
+            for key in keys
             if self.backends
         }
         seconds = {}
-        for form, times in self.pool.run(timings, self._by(1), alone=True):
-            if isinstance(times, Failed):  # on a larger pack than any check had, so trust none
+        for key, times in self.pool.run(timings, self._deadline(1), alone=True):
+            if isinstance(times, Failed):  # its pack is larger than any check's, so trust no result
                 self._fail("timing", times)
                 return {}
-            seconds[form] = times
-            self.report(f"{form}: {_fastest(times)} is fastest")
+            seconds[key] = times
+            self.report(f"{key}: {_fastest(times)} is fastest")
         return seconds
 
-    def _by(self, share: float) -> float:
-        return self.start + share * self.budget
+    def _deadline(self, fraction: float) -> float:
+        return self.start + fraction * self.budget
 
     def _fail(self, name: str, failure: Failed) -> None:
         self.failed.add(name)
@@ -149,9 +162,9 @@ def _build(target: gpu.Gpu, device: torch.device) -> str | None:
 
 
 def _workers(device: torch.device) -> int:
-    rooms = filter(None, map(memory.total_bytes, (device, torch.device("cpu"))))
-    by_memory = min(rooms, default=0) // _WORKER_BYTES
-    return max(1, min(os.cpu_count() or 1, by_memory, _MOST_WORKERS))
+    capacities = filter(None, map(memory.total_bytes, (device, torch.device("cpu"))))
+    by_memory = min(capacities, default=0) // _WORKER_BYTES
+    return max(1, min(os.cpu_count() or 1, by_memory, _MAX_WORKERS))
 
 
 def _require_writable(target: gpu.Gpu) -> None:
@@ -167,22 +180,20 @@ def _fastest(times: dict[str, trials.Seconds]) -> str:
     return min(times, key=lambda name: statistics.geometric_mean(times[name].values()))
 
 
-def _table(seconds: dict[Form, dict[str, trials.Seconds]]) -> str:
-    lines = [f"{'Forward plus backward, ms':46}" + "".join(f"{w:>11}" for w in trials.WORKLOADS)]
-    for form, times in seconds.items():
+def _table(seconds: _Timings) -> str:
+    rows = [["Forward plus backward, ms", "", *trials.WORKLOADS]]
+    for key, times in seconds.items():
         for row, (name, by_workload) in enumerate(times.items()):
-            figures = "".join(f"{by_workload[w] * 1e3:11.3f}" for w in trials.WORKLOADS)
-            mark = "  fastest" if name == _fastest(times) else ""
-            lines.append(f"{'' if row else form!s:40}{name:6}{figures}{mark}")
-    return "\n".join(lines)
+            figures = (f"{by_workload[workload] * 1e3:.3f}" for workload in trials.WORKLOADS)
+            mark = "fastest" if name == _fastest(times) else ""
+            rows.append(["" if row else str(key), name, *figures, mark])
+    return tables.aligned(rows, left=2)
 
 
-def _evidence(
-    device: torch.device, verdicts: dict[str, str], seconds: dict[Form, dict[str, trials.Seconds]]
-) -> dict[str, Any]:
+def _evidence(device: torch.device, verdicts: dict[str, str], seconds: _Timings) -> dict[str, Any]:
     return {
         **results.start("tuning", "measured", device),
         "built_with_cuda": None if extension.why_missing() else extension.load().CUDA_VERSION,
         "trials": verdicts,
-        "seconds": {str(form): times for form, times in seconds.items()},
+        "seconds": {key.stored_name: times for key, times in seconds.items()},
     }

@@ -147,14 +147,18 @@ def tuning_file():
     from packattn.backends.cuda import extension
 
     target = gpu.Gpu("NVIDIA A100-SXM4-80GB", "sm_80", 108, 166_912)
-    winners = [tuning.Form(torch.bfloat16, 64, True), tuning.Form(torch.float16, 128, False)]
+    winners = {
+        tuning.TuningKey(torch.bfloat16, 64, gqa=True),
+        tuning.TuningKey(torch.float16, 128, gqa=False),
+    }
     kernels = SimpleNamespace(SOURCE_DIGEST="0123456789abcdef")
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, XDG_CACHE_HOME=cache),
         mock.patch.object(extension, "load", return_value=kernels),
     ):
-        path = tuning.save(target, winners, {"note": "made up for a test; nothing was timed"})
+        evidence = {"note": "made up for a test; nothing was timed"}
+        path = tuning.save(target, tuning.Choice(frozenset(winners)), evidence)
         copy = Path("cache", path.relative_to(cache))
         copy.parent.mkdir(parents=True)
         shutil.copyfile(path, copy)

@@ -1,5 +1,7 @@
 """The suite's checks can fail: one key too many or too few, in either pass, is caught."""
 
+import inspect
+
 import pytest
 
 from packattn import Layout
@@ -33,9 +35,11 @@ def test_a_boundary_that_is_off_by_one(config, monkeypatch, direction):
     def moved(call):
         return call._replace(cu_seqlens_q=call.cu_seqlens_q - (call.cu_seqlens_q == 3).int())
 
+    layout = Layout.from_lengths([3, 4])
+    isolation.check(config, layout, 8)
     plant(monkeypatch, config.backend, direction, moved)
     with pytest.raises(Mismatch):
-        isolation.check(config, Layout.from_lengths([3, 4]), 8)
+        isolation.check(config, layout, 8)
 
 
 @pytest.mark.targets(only=["interpreted"])
@@ -43,12 +47,13 @@ def test_a_boundary_that_is_off_by_one(config, monkeypatch, direction):
 def test_a_fault_in_the_kernels_own_mask(config, monkeypatch, direction):
     from packattn.backends.triton.kernels import backward, forward, scores
 
-    def one_key_more(x, term, edge, queries, keys, document, axis):
-        document = document._replace(right=document.right + 1)
-        return scores.masked(x, term, edge, queries, keys, document, axis)
+    def one_key_more(*arguments, **keywords):
+        given = inspect.signature(scores.apply_mask.fn).bind(*arguments, **keywords).arguments
+        doc = given["doc"]._replace(window_right=given["doc"].window_right + 1)
+        return scores.apply_mask(**given | {"doc": doc})
 
-    monkeypatch.setattr(
-        {"forward": forward, "backward": backward}[direction], "masked", one_key_more
-    )
+    counting.check(config, LAYOUT, 70)
+    module = {"forward": forward, "backward": backward}[direction]
+    monkeypatch.setattr(module, "apply_mask", one_key_more)
     with pytest.raises(Mismatch):
         counting.check(config, LAYOUT, 70)

@@ -81,10 +81,10 @@ def tunes(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("winners", "edit", "is_usable"),
     [
-        (tuning.FORMS, {}, True),
+        (tuning.KEYS, {}, True),
         ((), {}, True),
         ((), {"kernels": None}, False),
-        (tuning.FORMS, {"version": 0}, False),
+        (tuning.KEYS, {"version": 0}, False),
     ],
 )
 def test_the_demo_tunes_unless_this_build_has_a_verdict(tunes, capsys, winners, edit, is_usable):
@@ -98,7 +98,7 @@ def test_the_demo_tunes_unless_this_build_has_a_verdict(tunes, capsys, winners, 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_the_demo_takes_autos_choice(tunes, monkeypatch, backend):
     monkeypatch.setattr(tuning, "prefers_cuda", lambda *_: backend == "cuda")
-    assert tuned.chosen_backend(CPU, heads=8, dim=64) == backend
+    assert tuned.chosen_backend(CPU, heads=8, head_dim=64) == backend
 
 
 def test_the_plain_gpt(capsys):

@@ -6,13 +6,14 @@ import torch
 from bench import counts
 from packattn import Layout
 from packattn.backend_checks import accuracy
+from packattn.backends.triton import launch
 from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.forward import attention_forward
 from packattn.bench.case import Case
 from packattn.bench.workloads import draw
 
 pytestmark = pytest.mark.targets(only=["triton"], without=["interpreted", "gpu"])
-DTYPES = {1: torch.float16, 4: torch.bfloat16}  # by group: the forms that are compiled anyway
+DTYPES = {1: torch.float16, 4: torch.bfloat16}  # by group: those that other tests compile anyway
 
 
 def counted(gpu, config, lengths, **options):
@@ -26,7 +27,10 @@ def counted(gpu, config, lengths, **options):
 def test_short_documents_stay_near_the_floor(target, gpu, workload, most_flops, group):
     config, lengths = target.config(DTYPES[group], 128, group), draw(workload, 4096)
     found = counted(gpu, config, lengths)
-    least_bytes, useful = counts.floor(Case(workload, lengths, group, 1, 128, config.dtype, None))
+    case = Case(
+        workload, lengths, heads=group, kv_heads=1, head_dim=128, dtype=config.dtype, device=None
+    )
+    least_bytes, useful = counts.floor(case)
     assert least_bytes <= found.bytes_touched <= 1.1 * least_bytes
     assert useful <= found.tensor_flops <= most_flops * useful
     assert found.launches <= 4
@@ -34,14 +38,14 @@ def test_short_documents_stay_near_the_floor(target, gpu, workload, most_flops, 
 
 def test_a_window_skips_the_tiles_outside_it(gpu, config):
     whole = counted(gpu, config, [4096]).tensor_flops
-    assert counted(gpu, config, [4096], window=(128, 0)).tensor_flops <= whole / 5
+    assert 0 < counted(gpu, config, [4096], window=(128, 0)).tensor_flops <= whole / 5
 
 
 def test_work_follows_the_real_tiles(gpu, config):
-    """One long document does not make short ones cost more, as a grid of the longest would."""
+    """One long document does not make short ones cost more, as a grid sized by max_seqlen would."""
     long, short = counted(gpu, config, [1024]), counted(gpu, config, [4] * 250)
     both = counted(gpu, config, [4] * 250 + [1024])
-    assert both.tensor_flops == long.tensor_flops + short.tensor_flops
+    assert both.tensor_flops == long.tensor_flops + short.tensor_flops > 0
     assert both.instructions <= 1.1 * (long.instructions + short.instructions)
 
 
@@ -50,8 +54,8 @@ def test_new_lengths_cause_no_new_compile(config, monkeypatch):
         kernels = attention_forward, attention_backward
         return sum(len(cache[0]) for k in kernels for cache in k.device_caches.values())
 
-    # With no form, every launch asks Triton, so this also shows that one form is one kernel.
-    monkeypatch.setattr("packattn.backends.triton.launch._form", lambda *arguments: None)
+    # With no specialisation key, every launch asks Triton, which compiles whatever it tells apart.
+    monkeypatch.setattr(launch, "_specialisation_key", lambda *_, **__: None)
     accuracy.check(config, [0, 3, 10], 10)
     before = compiled()
     for lengths in [1], [16], [16] * 16, [17, 0, 200], [1] * 33:

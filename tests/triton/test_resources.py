@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 
-from bench.kernel_resources import SHARED_MEMORY, compile_kernels, count, prefetch_distance, spills
+from bench.kernel_resources import compile_kernels, count, prefetch_distance, spills
+from emulator.targets import GPU_MODELS
 
-# The forms that the contract suite compiles anyway come from Triton's cache.
+# Dtype, head dim and GQA group. The contract suite compiles these anyway, so they are cached.
 TUNED = [(torch.bfloat16, 64, 2), (torch.float16, 128, 1), (torch.bfloat16, 128, 4)]
 EVERY_OPTION = {
     "cu_seqlens_k": [0, 8],
@@ -34,13 +35,13 @@ def sweep(*axes, quick):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "head_size", "group"),
+    ("arch", "dtype", "head_dim", "group"),
     sweep(
         ["sm_80", "sm_90"],
         [torch.bfloat16, torch.float16],
         [64, 128],
         [1, 2, 4],
-        quick=[(arch, *form) for arch in ("sm_80", "sm_90") for form in TUNED],
+        quick=[(arch, *shape) for arch in ("sm_80", "sm_90") for shape in TUNED],
     ),
 )
 def test_the_tuned_kernels(arch, dtype, head_dim, group):
@@ -48,28 +49,28 @@ def test_the_tuned_kernels(arch, dtype, head_dim, group):
     assert len(kernels) == 4
     for kernel in kernels:
         code = list(kernel.machine_code.values())
-        assert kernel.shared_memory <= SHARED_MEMORY[arch]
-        assert kernel.inner_loops, f"{kernel.name} has no loop on the tensor cores"
+        assert kernel.shared_memory <= GPU_MODELS[arch].shared_memory
+        assert kernel.mainloops, f"{kernel.name} has no loop on the tensor cores"
         if arch == "sm_90" and "short" not in kernel.name:
             assert any("HGMMA" in text for text in code)
         # Offsets and row statistics are 4 bytes wide. Nothing moves in 2 or 8.
         moves = [text for text in code if re.search(r"\b(LDG|STG|LDGSTS)\.", text)]
         assert any(".128" in text for text in moves)
         assert not [text for text in moves if re.search(r"(LDG|STG)\S*\.([US]16|64)\b", text)]
-        for loop in kernel.inner_loops:
+        for loop in kernel.mainloops:
             assert spills(loop) == 0, kernel.name
             assert count(r"\bLDG\b", loop) == 0, f"{kernel.name} waits for a load in a loop"
             assert prefetch_distance(loop) >= 1, kernel.name
 
 
 @pytest.mark.parametrize(
-    ("head_size", "options"),
+    ("head_dim", "options"),
     sweep([64, 128, 256], OPTION_SETS, quick=[(128, "none"), (128, "all")]),
 )
 def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_dim, options):
     kernels = compile_kernels("sm_90", torch.float16, head_dim, **OPTION_SETS[options])
     for kernel in kernels:
-        assert min(map(prefetch_distance, kernel.inner_loops)) >= 1, kernel.name
+        assert min(map(prefetch_distance, kernel.mainloops)) >= 1, kernel.name
     on_wgmma = [kernel for kernel in kernels if count("HGMMA", kernel.machine_code.values())]
     assert on_wgmma
     for kernel in on_wgmma:
@@ -80,16 +81,16 @@ def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_dim, options):
 
 
 def test_the_prefetch_distance_of_two_and_of_three_stages():
-    step = ["HMMA", "HMMA", "LDGSTS", "LDGDEPBAR"]
-    assert prefetch_distance(["DEPBAR.LE SB0, 0x0", *step]) == 0
-    assert prefetch_distance(["DEPBAR.LE SB0, 0x1", *step]) == 1
+    body = ["HMMA", "HMMA", "LDGSTS", "LDGDEPBAR"]
+    assert prefetch_distance(["DEPBAR.LE SB0, 0x0", *body]) == 0
+    assert prefetch_distance(["DEPBAR.LE SB0, 0x1", *body]) == 1
     assert prefetch_distance(["LDG.E.128", "STS.128", "BAR.SYNC", "HMMA"]) == 0
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "head_size"),
+    ("arch", "dtype", "head_dim"),
     sweep(
-        SHARED_MEMORY,
+        GPU_MODELS,
         [torch.bfloat16, torch.float32],
         [64, 128, 256],
         quick=[("sm_89", torch.bfloat16, 256), ("gfx942", torch.bfloat16, 128)],
@@ -97,4 +98,4 @@ def test_the_prefetch_distance_of_two_and_of_three_stages():
 )
 def test_every_option_fits_in_shared_memory(arch, dtype, head_dim):
     kernels = compile_kernels(arch, dtype, head_dim, **EVERY_OPTION)
-    assert 0 < max(kernel.shared_memory for kernel in kernels) <= SHARED_MEMORY[arch]
+    assert 0 < max(kernel.shared_memory for kernel in kernels) <= GPU_MODELS[arch].shared_memory

@@ -13,10 +13,10 @@ def own_cache(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(tuning, "KEPT", tmp_path / "kept")
     tuning.load.cache_clear()
-    triton.use_plans(None)
+    triton.use_tiles(None)
     yield
     tuning.load.cache_clear()
-    triton.use_plans(None)
+    triton.use_tiles(None)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch import Tensor
 from packattn.backends import gpu
 from packattn.backends.call import Call, SupportedOptions
 from packattn.backends.protocol import Gradients
-from packattn.backends.triton.tiles import MAX_HEAD_DIM, Plan
+from packattn.backends.triton.tiles import MAX_HEAD_DIM, TileSet
 
 SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
@@ -38,17 +38,17 @@ def why_refused(call: Call) -> str | None:
 
 @lru_cache(maxsize=256)
 def _why_refused(
-    dtype: torch.dtype, q: torch.Size, k: torch.Size, v_dim: int, slots: int
+    dtype: torch.dtype, q_shape: torch.Size, k_shape: torch.Size, head_dim_v: int, num_offsets: int
 ) -> str | None:
-    dim, kv_heads = q[-1], k[-2]
+    head_dim, kv_heads = q_shape[-1], k_shape[-2]
     if dtype == torch.float64:
         return "it takes bfloat16, float16 and float32, and q is float64"
     if dtype == torch.bfloat16 and is_interpreted():
         return "q is bfloat16, which Triton's interpreter multiplies wrongly"
-    if (head_dim := max(dim, v_dim)) > MAX_HEAD_DIM:
-        return f"it takes head dims up to {MAX_HEAD_DIM}, and this one is {head_dim}"
-    rows = (q.numel() + k.numel()) // dim
-    if max(rows // kv_heads + 1024, rows // 16 + slots * kv_heads) >= 2**31:
+    if (widest := max(head_dim, head_dim_v)) > MAX_HEAD_DIM:
+        return f"it takes head dims up to {MAX_HEAD_DIM}, and this one is {widest}"
+    rows = (q_shape.numel() + k_shape.numel()) // head_dim
+    if max(rows // kv_heads + 1024, rows // 16 + num_offsets * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"
     return None
 
@@ -65,17 +65,19 @@ def backward(
     return gradients
 
 
-def checked_offsets(offsets: Tensor, used: Tensor | None, tokens: int, row_length: int) -> Tensor:
-    """A contiguous int32 copy, made in one launch that asserts on the device if they are bad."""
-    copy: Tensor = _launcher().checked_offsets(offsets, used, tokens, row_length)
+def checked_offsets(
+    cu_seqlens: Tensor, seqused: Tensor | None, tokens: int, row_length: int
+) -> Tensor:
+    """A contiguous int32 copy of `cu_seqlens`. The one launch also asserts that they are valid."""
+    copy: Tensor = _launcher().checked_offsets(cu_seqlens, seqused, tokens, row_length)
     return copy
 
 
-def use_plans(plans: Mapping[int, Plan] | None) -> None:
-    """For `packattn tune`: these tiles, by head dim, in place of those that it saved."""
+def use_tiles(tiles: Mapping[int, TileSet] | None) -> None:
+    """For `packattn tune`: use these tiles, by head dim, and not the tuning file's."""
     from packattn.backends.triton import grids
 
-    grids.use_plans(plans)
+    grids.use_tiles(tiles)
 
 
 @cache

@@ -1,33 +1,35 @@
-"""One kernel for one size class, and a short way to launch it again."""
+"""A Triton kernel with its tiles chosen, and a fast path for launching it again."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
 
-from packattn.backends.triton.kernels.records import Shape
-from packattn.backends.triton.tiles import Tiles
+from packattn.backends.triton.kernels.records import KernelConfig
+from packattn.backends.triton.tiles import TileConfig
 
 
-class Kernel:
-    """Triton finds its compiled code by inspecting every argument, which takes longer than the
-    rest of a call. The caller knows the few things that can vary, and names them in a `form`.
+class CachedKernel:
+    """Keeps compiled kernels by a specialisation key that the caller supplies.
+
+    Triton finds its compiled kernel by inspecting every argument, which takes longer than the rest
+    of an attention call. The caller knows the few things that can vary.
     """
 
-    def __init__(self, function: Any, shape: Shape, tiles: Tiles) -> None:
-        self.function, self.shape, self.tiles = function, shape, tiles
+    def __init__(self, function: Any, config: KernelConfig, tile: TileConfig) -> None:
+        self.function, self.config, self.tile = function, config, tile
         self.options = {
-            "num_warps": tiles.warps,
-            "num_stages": tiles.stages,
-            "enable_fp_fusion": True,  # Triton 3.9 warns if this is left unsaid
+            "num_warps": tile.num_warps,
+            "num_stages": tile.num_stages,
+            "enable_fp_fusion": True,  # Triton 3.9 warns if this is not given
         }
         self._compiled: dict[Hashable, Any] = {}
 
-    def launch(self, programs: int, form: Hashable | None, arguments: tuple[object, ...]) -> None:
-        """Calls of one `form` must specialise alike. With None, Triton looks for itself."""
-        if (compiled := self._compiled.get(form)) is not None:
-            compiled[programs, 1, 1](*arguments, self.shape)
+    def launch(self, programs: int, key: Hashable | None, arguments: tuple[object, ...]) -> None:
+        """Launches with equal keys must specialise alike. With None, Triton does the lookup."""
+        if (compiled := self._compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*arguments, self.config)
             return
-        compiled = self.function[(programs,)](*arguments, self.shape, **self.options)
-        if form is not None:
-            self._compiled[form] = compiled
+        compiled = self.function[(programs,)](*arguments, self.config, **self.options)
+        if key is not None:
+            self._compiled[key] = compiled

@@ -9,38 +9,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packattn.backends.strides import vector_strides
-from packattn.backends.triton.kernels.records import Strided
+from packattn.backends.triton.kernels.records import StridedInput
 
-_MOST_ROWS = 128  # in any tile
-
-
-def strided(x: Tensor, group: int) -> Strided:
-    strides = _byte_strides(x.shape, x.stride(), x.itemsize, group)
-    if strides is None or x.data_ptr() % 16:
-        x = _copy(x)
-        strides = _byte_strides(x.shape, x.stride(), x.itemsize, group)
-        if strides is None:
-            raise ValueError(f"a token of {x.shape[-2]} heads is too large for 32-bit offsets")
-    return Strided(x, *strides)
+_MAX_TILE_ROWS = 128
+_ByteStrides = tuple[int, int, int]  # of a batch row, a token and a head
 
 
-def whole(x: Tensor) -> Tensor:
-    """For a contiguous `[..., dim]`."""
+class InputBinder:
+    """Makes kernel arguments of inputs that all have one shape and dtype.
+
+    A model's layers also share their strides, so a match with the last input's saves a lookup.
+    """
+
+    def __init__(self, group: int) -> None:
+        self._group = group
+        self._last: tuple[tuple[int, ...], _ByteStrides | None] = (), None
+
+    def bind(self, x: Tensor) -> StridedInput:
+        known, byte_strides = self._last
+        if (strides := x.stride()) != known:
+            byte_strides = _byte_strides(x.shape, strides, x.itemsize, self._group)
+            self._last = strides, byte_strides
+        if byte_strides is None or x.data_ptr() % 16:
+            x = _copy(x)
+            byte_strides = _byte_strides(x.shape, x.stride(), x.itemsize, self._group)
+            if byte_strides is None:
+                raise ValueError(f"a token of {x.shape[-2]} heads is too large for 32-bit offsets")
+        row, token, head = byte_strides
+        return StridedInput(x, row, token, head)
+
+
+def padded(x: Tensor) -> Tensor:
+    """A contiguous `x`, copied if its address or its head dim is not a multiple of 16 bytes."""
     return _copy(x) if (x.data_ptr() | x.shape[-1] * x.itemsize) % 16 else x
 
 
 def aligned(x: Tensor | None) -> Tensor | None:
-    """Triton compiles for the alignment of each address, so this keeps that to one kernel."""
+    """`x` at a multiple of 16 bytes. Triton would compile another kernel for any other address."""
     return x.clone() if x is not None and x.data_ptr() % 16 else x
 
 
-def trimmed(x: Tensor, dim: int) -> Tensor:
-    """Without the columns that a copy added."""
-    return x if x.shape[-1] == dim else x[..., :dim].clone(memory_format=torch.contiguous_format)
+def unpadded(x: Tensor, head_dim: int) -> Tensor:
+    """`x` without the columns that padded its head dim."""
+    if x.shape[-1] == head_dim:
+        return x
+    return x[..., :head_dim].clone(memory_format=torch.contiguous_format)
 
 
 def _copy(x: Tensor) -> Tensor:
-    """Contiguous, and padded with zeros to a multiple of 16 bytes a head."""
+    """Contiguous, with the head dim padded by zeros to a multiple of 16 bytes."""
     if missing := -x.shape[-1] % (16 // x.itemsize):
         return F.pad(x, (0, missing)).contiguous()
     return x.clone(memory_format=torch.contiguous_format)
@@ -48,11 +65,11 @@ def _copy(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _byte_strides(
-    shape: torch.Size, strides: tuple[int, ...], size: int, group: int
-) -> tuple[int, int, int] | None:
-    """From one row, token and head to the next. None if the kernels cannot follow them."""
-    if (found := vector_strides(shape, strides, size)) is None:
+    shape: torch.Size, strides: tuple[int, ...], element_size: int, group: int
+) -> _ByteStrides | None:
+    """None if the kernels cannot read such a tensor in place."""
+    if (found := vector_strides(shape, strides, element_size)) is None:
         return None
     _, token, head = found
-    in_reach = max(token * _MOST_ROWS, head * group) < 2**30  # offsets in a tile have 32 bits
-    return found if in_reach else None
+    fits = max(token * _MAX_TILE_ROWS, head * group) < 2**30  # offsets in a tile have 32 bits
+    return found if fits else None

@@ -1,93 +1,106 @@
-"""Which tiles a kernel gets. `packattn tune` may save others; nothing depends on the pack.
+"""The default tile sizes. `packattn tune` may save others.
 
-A document's bits follow from its tiles, so these may depend on the GPU, the dtype, the head dims
-and the document's own length, and on nothing else. `bench/kernel_resources.py` prints the
-compiler's figures behind each row.
+Tile sizes decide the order of summation, and so a document's bits. They may depend on the GPU, the
+dtype, the head dims and the document's own length, but never on the rest of the pack.
+`bench/kernel_resources.py` prints the compiler's figures behind each row.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-# Documents of up to this many tokens form the short class, which has a launch of its own.
-SHORT_LIMIT = 64
-# Each key tile of a short document, which has 16 rows or more, has its own rowsum(dO * O).
-DELTA_COPIES = SHORT_LIMIT // 16
+# Documents of up to this many tokens are short. They have their own launch, with smaller tiles.
+MAX_SHORT_SEQLEN = 64
+# The backward recomputes delta in documents of up to this many key tiles, each into its own copy of
+# the scratch buffer. A tile has 16 keys or more, so this covers every short document.
+DELTA_COPIES = MAX_SHORT_SEQLEN // 16
 HEAD_DIMS = (64, 128, 256)  # the rows of the table. Any other takes the next larger
 MAX_HEAD_DIM = HEAD_DIMS[-1]
 
 
-class Tiles(NamedTuple):
-    owned: int  # rows that a program writes
-    step: int  # rows that it reads on each turn of its inner loop
-    slab: int  # columns in each strip of a tile
-    warps: int
-    stages: int  # of the pipeline that feeds that loop
-    dq_step: int = 0  # the backward's loop for dQ holds one accumulator, so it can step wider
+class TileConfig(NamedTuple):
+    """The tile of one kernel. Tuning files store these fields in this order.
+
+    A program holds `block_m` query rows, and loops over keys `block_n` at a time. The backward's
+    dK/dV loop takes the transpose: it holds `block_m` keys, and loops over `block_n` query rows.
+    """
+
+    block_m: int
+    block_n: int
+    block_d: int  # columns in a head-dim chunk
+    num_warps: int
+    num_stages: int
+    block_n_dq: int = 0  # if not 0, a wider block_n for the dQ loop, which has only one accumulator
 
 
-class Plan(NamedTuple):
-    short_forward: Tiles
-    short_backward: Tiles
-    forward: Tiles
-    backward: Tiles
+class TileSet(NamedTuple):
+    """The tiles of the four launches. Tuning files store them under these names."""
+
+    short_forward: TileConfig
+    short_backward: TileConfig
+    forward: TileConfig
+    backward: TileConfig
 
 
-# On NVIDIA, three stages keep loads a whole step ahead. With two, a load is issued at the bottom of
-# a loop and awaited at its top.
+# On NVIDIA, three stages keep loads a whole iteration ahead. With two, a load is issued at the
+# bottom of a loop and awaited at its top.
 #
-# Triton gives each warp 16 rows of a tile, and warps beyond that repeat each other's work. So the
-# short class has two warps, which also lets four times as many of its blocks share an SM.
-_SHORT = Tiles(32, 32, 32, 2, 3)
+# Triton gives each warp 16 rows of a tile, and warps beyond that repeat each other's work. So short
+# documents get two warps, which also lets four times as many of their programs share an SM.
+_SHORT = TileConfig(block_m=32, block_n=32, block_d=32, num_warps=2, num_stages=3)
 _SHORT_64 = _SHORT, _SHORT
-_SHORT_128 = _SHORT, Tiles(32, 16, 32, 2, 3)
-_SHORT_256 = Tiles(32, 16, 32, 2, 3), Tiles(16, 16, 64, 4, 3)
+_SHORT_128 = _SHORT, TileConfig(32, 16, 32, 2, 3)
+_SHORT_256 = TileConfig(32, 16, 32, 2, 3), TileConfig(16, 16, 64, 4, 3)
 
-# By the larger head dim, rounded up. Each step is the widest with no spill in an inner loop.
+# By the larger head dim, rounded up. Each block_n is the widest with no spill in a mainloop.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 3), Tiles(64, 16, 64, 4, 3, 32)),
-    256: Plan(*_SHORT_256, Tiles(64, 16, 64, 4, 3), Tiles(32, 16, 64, 4, 3)),
+    64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 32, 64, 4, 3, 64)),
+    128: TileSet(*_SHORT_128, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 16, 64, 4, 3, 32)),
+    256: TileSet(*_SHORT_256, TileConfig(64, 16, 64, 4, 3), TileConfig(32, 16, 64, 4, 3)),
 }
-_HOPPER = {  # operands stay in shared memory, which leaves registers for wider steps
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 3), Tiles(64, 32, 64, 4, 3, 64)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 128, 4, 3), Tiles(64, 32, 64, 4, 3)),
-    256: Plan(*_SHORT_256, Tiles(128, 32, 256, 8, 3), Tiles(32, 32, 64, 8, 3)),
+_HOPPER = {  # wgmma reads operands from shared memory, which leaves registers for a wider block_n
+    64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 32, 64, 4, 3, 64)),
+    128: TileSet(*_SHORT_128, TileConfig(64, 64, 128, 4, 3), TileConfig(64, 32, 64, 4, 3)),
+    256: TileSet(*_SHORT_256, TileConfig(128, 32, 256, 8, 3), TileConfig(32, 32, 64, 8, 3)),
 }
-_BLACKWELL = _HOPPER | {256: _HOPPER[256]._replace(forward=Tiles(64, 32, 64, 4, 3))}
-_ROCM = {  # 64 KB, and warps of 64 lanes
-    64: Plan(*_SHORT_64, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2, 64)),
-    128: Plan(*_SHORT_128, Tiles(64, 64, 64, 4, 2), Tiles(64, 32, 64, 4, 2)),
-    256: Plan(*_SHORT_256, Tiles(64, 32, 64, 4, 2), Tiles(32, 16, 64, 4, 2)),
+_BLACKWELL = _HOPPER | {256: _HOPPER[256]._replace(forward=TileConfig(64, 32, 64, 4, 3))}
+_ROCM = {  # 64 KB of shared memory, and warps of 64 lanes
+    64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 2), TileConfig(64, 32, 64, 4, 2, 64)),
+    128: TileSet(*_SHORT_128, TileConfig(64, 64, 64, 4, 2), TileConfig(64, 32, 64, 4, 2)),
+    256: TileSet(*_SHORT_256, TileConfig(64, 32, 64, 4, 2), TileConfig(32, 16, 64, 4, 2)),
 }
-_NARROW = Tiles(16, 16, 16, 4, 3)
+_NARROW = TileConfig(16, 16, 16, 4, 3)
 _FLOAT32 = {  # no tensor cores, on any GPU
-    64: Plan(*[Tiles(32, 32, 32, 4, 3)] * 4),
-    128: Plan(_NARROW, _NARROW, Tiles(32, 32, 32, 8, 3), Tiles(32, 16, 32, 8, 3)),
-    256: Plan(*[Tiles(16, 16, 16, 8, 3), Tiles(16, 16, 16, 8, 2)] * 2),  # three would pass 99 KB
+    64: TileSet(*[TileConfig(32, 32, 32, 4, 3)] * 4),
+    128: TileSet(_NARROW, _NARROW, TileConfig(32, 32, 32, 8, 3), TileConfig(32, 16, 32, 8, 3)),
+    # With three stages, the backward would exceed 99 KB.
+    256: TileSet(*[TileConfig(16, 16, 16, 8, 3), TileConfig(16, 16, 16, 8, 2)] * 2),
 }
 _BY_ARCH = {"sm_90": _HOPPER, "sm_100": _BLACKWELL}
 
 
-def plan_for(arch: str, element_size: int, head_dim: int) -> Plan:
+def default_tiles(arch: str, head_dim: int, *, element_size: int = 2) -> TileSet:
     on_nvidia = arch.startswith("sm_")
     table = _FLOAT32 if element_size == 4 else _BY_ARCH.get(arch, _MMA) if on_nvidia else _ROCM
-    plan = table[min((dim for dim in table if dim >= head_dim), default=MAX_HEAD_DIM)]
+    tiles = table[min((dim for dim in table if dim >= head_dim), default=MAX_HEAD_DIM)]
     if on_nvidia:
-        return plan
-    # With many slabs, ROCm's compiler does not finish. It prefetches into registers, so two stages
-    # are a step ahead there.
-    return Plan(*(tiles._replace(slab=max(tiles.slab, 64), stages=2) for tiles in plan))
+        return tiles
+    # With many head-dim chunks, ROCm's compiler does not finish. It prefetches into registers, so
+    # two stages are already an iteration ahead.
+    return TileSet(*(tile._replace(block_d=max(tile.block_d, 64), num_stages=2) for tile in tiles))
 
 
-def alternatives(tiles: Tiles) -> list[Tiles]:
-    """What `packattn tune` tries beside a row of the table. Some may not fit the GPU."""
-    found = [
-        tiles._replace(owned=2 * tiles.owned, warps=2 * tiles.warps),
-        tiles._replace(step=2 * tiles.step),
-        tiles._replace(step=tiles.step // 2),
-        tiles._replace(owned=tiles.owned // 2, warps=tiles.warps // 2),
-        tiles._replace(stages=2 if tiles.stages != 2 else 3),
+def alternatives(tile: TileConfig) -> list[TileConfig]:
+    """What `packattn tune` tries in place of a default tile. Some may not fit the GPU."""
+    neighbours = [
+        tile._replace(block_m=2 * tile.block_m, num_warps=2 * tile.num_warps),
+        tile._replace(block_n=2 * tile.block_n),
+        tile._replace(block_n=tile.block_n // 2),
+        tile._replace(block_m=tile.block_m // 2, num_warps=tile.num_warps // 2),
+        tile._replace(num_stages=2 if tile.num_stages != 2 else 3),
     ]
-    sensible = (t for t in found if 16 <= min(t[:2]) <= max(t[:2]) <= 128 and 2 <= t.warps <= 8)
-    return list(sensible)
+    return [
+        each
+        for each in neighbours
+        if 16 <= each.block_m <= 128 and 16 <= each.block_n <= 128 and 2 <= each.num_warps <= 8
+    ]

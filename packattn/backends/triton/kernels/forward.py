@@ -1,111 +1,128 @@
-"""The forward kernel: online softmax over one document's keys.
+"""The forward kernel: FlashAttention's online softmax, over the keys of one document.
 
-A program owns `SHAPE.owned` rows of one document and one key head. The group's query heads are
-folded into those rows, so a short document fills the tile and K and V load once for the group.
+A program computes `block_m` query rows of one document and one KV head. GQA is packed into those
+rows, so a short document fills the tile, and K and V are loaded once for the whole group.
 """
 
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.documents import (
-    at_least_one_step,
-    find_tile,
-    in_size_class,
-    is_edge,
-    keys_of_tile,
-    load_document,
-    make_tile,
-    sees_a_key,
-)
-from packattn.backends.triton.kernels.memory import (
-    open_contiguous,
-    open_input,
-    open_statistic,
-    store_statistic,
-)
-from packattn.backends.triton.kernels.records import Pack, Scoring, Slots, Strided
-from packattn.backends.triton.kernels.scores import LN_2, LOG2_E, dropout_gain, masked, to_scores
-from packattn.backends.triton.kernels.slabs import (
-    accumulate,
-    all_products,
+from packattn.backends.triton.kernels.chunks import (
+    gemm_accumulate,
+    gemm_nt,
     load_tile,
-    scaled,
+    scale_tile,
     store_tile,
     zero_tile,
 )
+from packattn.backends.triton.kernels.memory import (
+    store_row_stats,
+    tile_rows,
+    view_contiguous,
+    view_input,
+    view_row_stats,
+)
+from packattn.backends.triton.kernels.ranges import (
+    nonempty_loop_bounds,
+    sees_a_key,
+    tile_kv_range,
+    tile_needs_mask,
+)
+from packattn.backends.triton.kernels.records import (
+    ProblemSizes,
+    ScoreParams,
+    StridedInput,
+    VarlenParams,
+)
+from packattn.backends.triton.kernels.scheduler import find_work_tile, in_this_launch, load_document
+from packattn.backends.triton.kernels.scores import (
+    LN_2,
+    LOG2_E,
+    apply_mask,
+    compute_scores,
+    dropout_scale,
+)
 
 
-@triton.jit(do_not_specialize=["slot_count", *Pack._fields[1:]])
+@triton.jit(do_not_specialize=ProblemSizes._fields)
 def attention_forward(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    out: tl.tensor,
-    lse: tl.tensor,
-    slots: Slots,
-    scoring: Scoring,
-    slot_count: tl.int32,
+    q: StridedInput,
+    k: StridedInput,
+    v: StridedInput,
+    out: tl.tensor,  # [total_q, heads, head_dim_v]
+    lse: tl.tensor,  # [heads, total_q]
+    varlen: VarlenParams,
+    scoring: ScoreParams,
+    num_segments: tl.int32,
     kv_heads: tl.int32,
-    q_tokens: tl.int32,
-    q_row_length: tl.int32,
-    kv_tokens: tl.int32,
-    kv_row_length: tl.int32,
+    total_q: tl.int32,
+    row_length_q: tl.int32,
+    total_k: tl.int32,
+    row_length_k: tl.int32,
     window_left: tl.int32,
     window_right: tl.int32,
-    SHAPE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    pack = Pack(
-        slot_count, kv_heads, q_tokens, q_row_length, kv_tokens, kv_row_length,
-        window_left, window_right,
+    BLOCK_M: tl.constexpr = CONFIG.block_m
+    BLOCK_N: tl.constexpr = CONFIG.block_n
+    GROUP: tl.constexpr = CONFIG.group
+    sizes = ProblemSizes(
+        num_segments=num_segments, kv_heads=kv_heads,
+        total_q=total_q, row_length_q=row_length_q, total_k=total_k, row_length_k=row_length_k,
+        window_left=window_left, window_right=window_right,
     )  # fmt: skip
-    # Blocks start in order. Counting down starts a causal document's costliest tiles first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = program % kv_heads
-    first_head = kv_head * SHAPE.group
-    slot, tile = find_tile(program // kv_heads, slots, pack, SHAPE.owned, SHAPE.group, False)
-    document = load_document(slot, slots, pack)
-    first_row = tile * SHAPE.owned
-    if ~in_size_class(document, SHAPE) | (first_row >= document.q.extent * SHAPE.group):
+    # Programs start in order of their ids. Reversed, a causal document's costliest tiles go first.
+    pid = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = pid % kv_heads
+    first_head = kv_head * GROUP
+    segment, m_block = find_work_tile(
+        pid // kv_heads, varlen, sizes, BLOCK_M, GROUP, COUNT_KEYS=False
+    )
+    doc = load_document(segment, varlen, sizes)
+    start_m = m_block * BLOCK_M
+    if ~in_this_launch(doc, CONFIG) | (start_m >= doc.q.seqlen_padded * GROUP):
         return
 
-    queries = make_tile(first_row, document.q, SHAPE.owned, SHAPE.group)
-    q_cursor = open_input(q, document.q, q_row_length, first_head)
-    k_cursor = open_input(k, document.kv, kv_row_length, kv_head)
-    v_cursor = open_input(v, document.kv, kv_row_length, kv_head)
-    q_tile = load_tile(q_cursor, queries, SHAPE.qk_dim, SHAPE.slab)
+    queries = tile_rows(start_m, doc.q, BLOCK_M, GROUP)
+    q_view = view_input(q, doc.q, row_length_q, first_head)
+    k_view = view_input(k, doc.k, row_length_k, kv_head)
+    v_view = view_input(v, doc.k, row_length_k, kv_head)
+    q_tile = load_tile(q_view, queries, CONFIG.head_dim, CONFIG.block_d)
 
-    peak = tl.full([SHAPE.owned], float("-inf"), tl.float32)
-    mass = tl.full([SHAPE.owned], 0.0, tl.float32)  # Triton 3.6 refuses this shape in tl.zeros
-    total = zero_tile(SHAPE.owned, SHAPE.v_dim, SHAPE.slab)
+    row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    acc = zero_tile(BLOCK_M, CONFIG.head_dim_v, CONFIG.block_d)
     if scoring.sinks is not None:  # a sink is one more key, whose value is 0
-        peak = tl.load(scoring.sinks + first_head + queries.head) * LOG2_E
-        mass += 1.0
+        row_max = tl.load(scoring.sinks + first_head + queries.head) * LOG2_E
+        row_sum += 1.0
 
-    start, stop = keys_of_tile(queries, document)
-    start, stop = at_least_one_step(start, stop, document.kv, 1)
-    for first_key in range(start, stop, SHAPE.step):
-        keys = make_tile(first_key, document.kv, SHAPE.step, 1)
-        k_tile = load_tile(k_cursor, keys, SHAPE.qk_dim, SHAPE.slab)
-        products = all_products(q_tile, k_tile)
-        scores, _ = to_scores(products, queries, keys, document, first_head, scoring, 0)
-        edge = is_edge(queries, keys, document, SHAPE.step)
-        scores = masked(scores, tl.zeros_like(peak), edge, queries, keys, document, 0)
+    start, stop = tile_kv_range(queries, doc)
+    start, stop = nonempty_loop_bounds(start, stop, doc.k, GROUP=1)
+    for start_n in range(start, stop, BLOCK_N):
+        keys = tile_rows(start_n, doc.k, BLOCK_N, GROUP=1)
+        k_tile = load_tile(k_view, keys, CONFIG.head_dim, CONFIG.block_d)
+        qk = gemm_nt(q_tile, k_tile)
+        scores, _ = compute_scores(qk, queries, keys, doc, first_head, scoring, Q_AXIS=0)
+        needs_mask = tile_needs_mask(queries, keys, doc, BLOCK_N)
+        no_bias = tl.zeros_like(row_max)
+        scores = apply_mask(scores, no_bias, needs_mask, queries, keys, doc, Q_AXIS=0)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # no key seen yet
-        weights = tl.exp2(scores - shift[:, None])
-        decay = tl.exp2(peak - shift)
-        mass = mass * decay + tl.sum(weights, 1)
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        safe_max = tl.where(new_max == float("-inf"), 0.0, new_max)  # no key seen yet
+        p = tl.exp2(scores - safe_max[:, None])
+        alpha = tl.exp2(row_max - safe_max)
+        row_sum = row_sum * alpha + tl.sum(p, 1)
+        row_max = new_max
 
-        if scoring.seed is not None:
-            weights *= dropout_gain(queries, keys, document, first_head, scoring, 0)
-        v_tile = load_tile(v_cursor, keys, SHAPE.v_dim, SHAPE.slab)
-        total = accumulate(scaled(total, decay[:, None]), weights, v_tile)
+        if scoring.dropout_seed is not None:
+            p *= dropout_scale(queries, keys, doc, first_head, scoring, Q_AXIS=0)
+        v_tile = load_tile(v_view, keys, CONFIG.head_dim_v, CONFIG.block_d)
+        acc = gemm_accumulate(scale_tile(acc, alpha[:, None]), p, v_tile)
 
-    live = sees_a_key(queries, document)
-    mass = tl.where(live, mass, 1.0)
-    out_cursor = open_contiguous(out, document.q, kv_heads * SHAPE.group, first_head, SHAPE.v_dim)
-    store_tile(out_cursor, queries, scaled(total, 1 / mass[:, None]), live, SHAPE.v_dim)
-    row_lse = tl.where(live, (peak + tl.log2(mass)) * LN_2, float("-inf"))
-    store_statistic(open_statistic(lse, document.q, q_tokens, first_head), queries, row_lse)
+    # Epilogue. A row that sees no key gets an output of 0 and an LSE of minus infinity.
+    valid = sees_a_key(queries, doc)
+    row_sum = tl.where(valid, row_sum, 1.0)
+    out_view = view_contiguous(out, doc.q, kv_heads * GROUP, first_head, CONFIG.head_dim_v)
+    store_tile(out_view, queries, scale_tile(acc, 1 / row_sum[:, None]), valid, CONFIG.head_dim_v)
+    row_lse = tl.where(valid, (row_max + tl.log2(row_sum)) * LN_2, float("-inf"))
+    store_row_stats(view_row_stats(lse, doc.q, total_q, first_head), queries, row_lse)

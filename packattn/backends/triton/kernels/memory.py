@@ -1,47 +1,74 @@
-"""Addresses. A tile's origin is a 64-bit address, and its rows lie at 32-bit offsets from there."""
+"""A tile's rows and their addresses: one 64-bit address for the tile, and 32-bit offsets from it.
+
+A row statistic is a float32 for each query row, such as the LSE.
+"""
 
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.records import Cursor, Span, Strided, Tile
+from packattn.backends.triton.kernels.records import SegmentSpan, StridedInput, TensorView, TileRows
 
 
 @triton.jit
-def open_input(x: Strided, span: Span, row_length: tl.tensor, head: tl.tensor) -> Cursor:
+def tile_rows(
+    first_row: tl.tensor, span: SegmentSpan, BLOCK: tl.constexpr, GROUP: tl.constexpr
+) -> TileRows:
+    row = tl.arange(0, BLOCK)
+    # If tiles hold whole tokens, each row's token and head are constants, hoisted out of the loop.
+    packed_row = row if BLOCK % GROUP == 0 else row + first_row % GROUP
+    return TileRows(
+        group=GROUP,
+        first_row=first_row,
+        first_token=first_row // GROUP,
+        last_token=tl.minimum((first_row + BLOCK - 1) // GROUP, span.seqlen - 1),
+        token=packed_row // GROUP,
+        head=packed_row % GROUP,
+        in_document=row < span.seqlen * GROUP - first_row,
+        in_segment=row < span.seqlen_padded * GROUP - first_row,
+    )
+
+
+@triton.jit
+def view_input(
+    x: StridedInput, span: SegmentSpan, row_length: tl.tensor, head: tl.tensor
+) -> TensorView:
     PER_16_BYTES: tl.constexpr = 128 // x.data.dtype.element_ty.primitive_bitwidth
     row_stride = x.row_bytes // 16 * PER_16_BYTES
     token_stride = x.token_bytes // 16 * PER_16_BYTES
     head_stride = x.head_bytes // 16 * PER_16_BYTES
     offset = (span.start // row_length).to(tl.int64) * row_stride
     offset += (span.start % row_length).to(tl.int64) * token_stride
-    return Cursor(x.data + offset + head.to(tl.int64) * head_stride, token_stride, head_stride)
+    return TensorView(x.data + offset + head.to(tl.int64) * head_stride, token_stride, head_stride)
 
 
 @triton.jit
-def open_contiguous(
-    data: tl.tensor, span: Span, heads: tl.tensor, head: tl.tensor, DIM: tl.constexpr
-) -> Cursor:
-    """For `[tokens, heads, DIM]`."""
-    return Cursor(data + (span.start.to(tl.int64) * heads + head) * DIM, heads * DIM, DIM)
+def view_contiguous(
+    data: tl.tensor, span: SegmentSpan, heads: tl.tensor, head: tl.tensor, HEAD_DIM: tl.constexpr
+) -> TensorView:
+    """For `[tokens, heads, HEAD_DIM]`."""
+    ptr = data + (span.start.to(tl.int64) * heads + head) * HEAD_DIM
+    return TensorView(ptr, heads * HEAD_DIM, HEAD_DIM)
 
 
 @triton.jit
-def open_statistic(data: tl.tensor, span: Span, tokens: tl.tensor, head: tl.tensor) -> Cursor:
-    """For `[heads, tokens]`."""
-    return Cursor(data + head.to(tl.int64) * tokens + span.start, 1, tokens)
+def view_row_stats(
+    data: tl.tensor, span: SegmentSpan, total_q: tl.tensor, head: tl.tensor
+) -> TensorView:
+    """For `[heads, total_q]`."""
+    return TensorView(data + head.to(tl.int64) * total_q + span.start, 1, total_q)
 
 
 @triton.jit
-def row_addresses(cursor: Cursor, tile: Tile) -> tl.tensor:
-    origin = cursor.origin + tl.cast(tile.first_token, tl.int64) * cursor.token_stride
-    return origin + (tile.token * cursor.token_stride + tile.head * cursor.head_stride)
+def row_ptrs(view: TensorView, rows: TileRows) -> tl.tensor:
+    tile_ptr = view.ptr + tl.cast(rows.first_token, tl.int64) * view.token_stride
+    return tile_ptr + (rows.token * view.token_stride + rows.head * view.head_stride)
 
 
 @triton.jit
-def load_statistic(cursor: Cursor, tile: Tile) -> tl.tensor:
-    return tl.load(row_addresses(cursor, tile), mask=tile.in_document, other=0.0)
+def load_row_stats(view: TensorView, rows: TileRows) -> tl.tensor:
+    return tl.load(row_ptrs(view, rows), mask=rows.in_document, other=0.0)
 
 
 @triton.jit
-def store_statistic(cursor: Cursor, tile: Tile, values: tl.tensor) -> None:
-    tl.store(row_addresses(cursor, tile), values, mask=tile.in_slot)
+def store_row_stats(view: TensorView, rows: TileRows, values: tl.tensor) -> None:
+    tl.store(row_ptrs(view, rows), values, mask=rows.in_segment)

@@ -1,7 +1,7 @@
-"""The records that the host hands to the kernels, and that the kernels hand to each other.
+"""The records that the host passes to the kernels, and that the kernels' functions pass on.
 
-Triton flattens them at compile time, so they cost nothing. A field that is None removes the code
-that would have used it.
+Triton flattens them at compile time, so they cost nothing. A field that is None compiles out the
+code that would have used it.
 """
 
 from __future__ import annotations
@@ -10,28 +10,29 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Shape:
+@dataclass(frozen=True, kw_only=True)
+class KernelConfig:
     """All that a kernel is compiled for, apart from its dtype and which options are on."""
 
-    group: int  # query heads to a key head
-    qk_dim: int
-    v_dim: int
-    owned: int  # rows in the tile that a program writes
-    step: int  # rows that it reads on each turn of its inner loop
-    dq_step: int  # likewise, in the backward's loop for dQ
-    slab: int  # columns in each strip of a tile
-    stages: int  # of each loop's pipeline
-    short: bool  # which size class of documents the launch serves
-    short_limit: int  # the longest document in the short class
-    recompute_limit: int  # the longest whose backward recomputes delta
+    group: int  # query heads per KV head
+    head_dim: int
+    head_dim_v: int
+    block_m: int  # the tile of the forward, and of the backward's dQ loop
+    block_n: int
+    block_m_dkv: int  # the tile of the backward's dK/dV loop
+    block_n_dkv: int  # equals block_m, so that one index names a query tile and a key tile
+    block_d: int  # columns in a head-dim chunk
+    num_stages: int
+    is_short: bool  # whether this launch serves the short documents or the long ones
+    max_short_seqlen: int
+    max_recompute_seqlen: int  # up to this length, each backward program recomputes delta
 
 
-class Strided(NamedTuple):
-    """An input, `[rows, length, heads, dim]`, with a unit stride along `dim`.
+class StridedInput(NamedTuple):
+    """An input of shape `[rows, length, heads, head_dim]`, contiguous along the head dim.
 
-    Strides are in bytes. They are then always multiples of 16, so Triton, which specialises on
-    that, compiles one kernel for every memory layout.
+    Strides are in bytes, which makes them multiples of 16. Triton specialises on that, and so
+    compiles one kernel for every memory layout.
     """
 
     data: Any
@@ -40,74 +41,82 @@ class Strided(NamedTuple):
     head_bytes: Any
 
 
-class Slots(NamedTuple):
-    """Where every slot is full, `used` is the offsets again: padding then needs no new compile."""
+class VarlenParams(NamedTuple):
+    """Where the segments lie.
 
-    q_offsets: Any
-    q_used: Any
-    kv_offsets: Any
-    kv_used: Any
+    If no segment has padding, `seqused` is given the address of `cu_seqlens` in place of None, so
+    that packs with and without padding share one compiled kernel.
+    """
+
+    cu_seqlens_q: Any
+    seqused_q: Any
+    cu_seqlens_k: Any  # None if the keys lie as the queries do
+    seqused_k: Any
 
 
-class Scoring(NamedTuple):
+class ScoreParams(NamedTuple):
+    """The options that act on scores and probabilities. One that is off is None."""
+
     scale: Any
-    softcap: Any
-    slopes: Any
-    slopes_stride: Any  # from one slot to the next; 0 if they share their slopes
-    sinks: Any
-    seed: Any
-    drop_below: Any
-    keep_gain: Any
+    softcap: Any = None
+    alibi_slopes: Any = None
+    alibi_stride: Any = None  # from one segment's slopes to the next; 0 if all share them
+    sinks: Any = None
+    dropout_seed: Any = None
+    drop_below: Any = None  # a hash below this drops the probability
+    keep_gain: Any = None  # 1 / (1 - dropout_p)
 
 
-class Pack(NamedTuple):
-    """The counts. They arrive one by one, since `do_not_specialize` cannot reach into a tuple."""
+class ProblemSizes(NamedTuple):
+    """Each is a kernel argument of its own, since `do_not_specialize` cannot reach into a tuple."""
 
-    slots: Any
+    num_segments: Any
     kv_heads: Any
-    q_tokens: Any
-    q_row_length: Any
-    kv_tokens: Any
-    kv_row_length: Any
+    total_q: Any  # tokens, over all rows of the batch
+    row_length_q: Any  # tokens in one row of the batch
+    total_k: Any
+    row_length_k: Any
     window_left: Any
     window_right: Any
 
 
-class Span(NamedTuple):
-    """The queries or the keys of a slot: `length` tokens of document, then padding to `extent`."""
+class SegmentSpan(NamedTuple):
+    """A segment's queries or keys: `seqlen` tokens of document, then padding."""
 
     start: Any
-    length: Any
-    extent: Any
+    seqlen: Any
+    seqlen_padded: Any
 
 
-class Document(NamedTuple):
-    slot: Any
-    q: Any  # Span
-    kv: Any  # Span
-    left: Any  # the window, cut down to the document so that sums cannot overflow
-    right: Any
+class DocumentInfo(NamedTuple):
+    segment: Any
+    q: Any  # SegmentSpan
+    k: Any  # SegmentSpan
+    window_left: Any  # clamped to the document's length, so that sums cannot overflow
+    window_right: Any
 
 
-class Cursor(NamedTuple):
-    """A tensor as seen from a document's first token and a group's first head."""
+class TensorView(NamedTuple):
+    """A tensor, offset to a document's first token and a group's first head."""
 
-    origin: Any
+    ptr: Any
     token_stride: Any
     head_stride: Any
 
 
-class Tile(NamedTuple):
-    """Consecutive rows of a document, with the heads of a group folded in.
+class TileRows(NamedTuple):
+    """The token and head of each row of a tile.
 
-    With three heads to a group, row 7 is head 1 of token 2. Key tiles have groups of one.
+    With three query heads per KV head, row 7 is head 1 of token 2. A key tile has a `group` of 1.
     """
 
     group: Any
-    first_row: Any  # scalars, counted from the document's start
+    # Scalars, counted from the document's start:
+    first_row: Any
     first_token: Any
     last_token: Any
-    token: Any  # for each row, counted from first_token
-    head: Any
+    # One element for each row:
+    token: Any  # counted from first_token
+    head: Any  # within the group
     in_document: Any
-    in_slot: Any
+    in_segment: Any

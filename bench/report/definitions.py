@@ -105,7 +105,7 @@ def stages(
     fixed = [f"fixed-{length}" for length in (FIXED_LENGTHS[::3] if arch else FIXED_LENGTHS[:1])]
     headline = bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, fastest) + ["--build"] * (not no_cuda)
     training = [python, "-m", "bench.training_step", "--workloads", "sst2", "gsm8k"]
-    tune = [*packattn, "tune", "--budget", f"{tune_budget:g}", "--head-sizes", "64", "128"]
+    tune = [*packattn, "tune", "--budget", f"{tune_budget:g}", "--head-dims", "64", "128"]
     tune += ["--time-limit", f"{60 * slowness:g}"]
     defined = {
         "headline": ReportStage(headline, 300),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Case:
 
     workload: str
     lengths: tuple[int, ...]
+    _: KW_ONLY
     heads: int
     kv_heads: int
     head_dim: int

@@ -1,8 +1,7 @@
-"""The device that a command works on, and what it says about this machine."""
+"""The versions and the hardware that a command prints first."""
 
 from __future__ import annotations
 
-import argparse
 import platform
 from importlib import metadata
 
@@ -10,20 +9,6 @@ import torch
 
 import packattn
 from packattn.backends import gpu
-
-
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)"
-    )
-
-
-def find_device(name: str | None) -> torch.device:
-    name = name or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
 
 
 def describe(device: torch.device) -> str:

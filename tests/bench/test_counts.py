@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 def over_flash_attention(contender, workload, group):
-    """`count` raises if an answer is wrong, so this also calibrates the emulator."""
+    """`count` checks the results, so this also tests the emulator on FlashAttention's kernels."""
     case = counts.make_case(workload, 8192, group)
     ours, theirs = (counts.count(name, case, "sm_80") for name in (contender, "flash-attn-2"))
     return counts.Counts(*(a / b for a, b in zip(ours, theirs, strict=True)))

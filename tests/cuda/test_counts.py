@@ -25,7 +25,8 @@ def counted(lengths, **options):
 
 def floor(lengths, group=1):
     config = Target("cuda", "emulated").config()
-    return counts.floor(Case("", lengths, group, 1, HEAD_DIM, config.dtype, config.device))
+    shape = {"heads": group, "kv_heads": 1, "head_dim": HEAD_DIM, "dtype": config.dtype}
+    return counts.floor(Case("", lengths, **shape, device=config.device))
 
 
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from examples.gpt import GPT, Block
+from examples.gpt import GPT, TransformerLayer
 from packattn import devices, tables
 from packattn.arguments import build_call
 from packattn.backends import BACKENDS, choose
@@ -61,8 +61,8 @@ def packed_step(contender: Contender, vocabulary: int) -> BatchLoss:
     def step(model: GPT) -> Tensor:
         shared = contender.set_up()
         x = model.tokens(ids) + model.positions(positions)
-        for block in model.blocks:
-            assert isinstance(block, Block)
+        for block in model.layers:
+            assert isinstance(block, TransformerLayer)
             qkv = block.qkv(x).unflatten(1, (3, block.heads, -1)).unbind(1)
             q, k, v = map(contender.arrange, qkv)
             out = contender.restore(contender.attend(q, k, v, shared))

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from examples.gpt import GPT, Block
+from examples.gpt import GPT, TransformerLayer
 from packattn import tables
 from tools.prerequisites import TO_EMULATE, why_missing
 
@@ -75,5 +75,5 @@ def step(model: GPT, loss_on: LossOn, backend: str) -> tuple[float, list[Tensor]
     return loss.item(), gradients
 
 
-def _blocks(model: GPT) -> list[Block]:
-    return [module for module in model.modules() if isinstance(module, Block)]
+def _blocks(model: GPT) -> list[TransformerLayer]:
+    return [module for module in model.modules() if isinstance(module, TransformerLayer)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import packattn
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -34,11 +34,11 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(positions, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.layers = nn.Sequential(*(TransformerLayer(width, heads) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, ids: Tensor, position_ids: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.tokens(ids) + self.positions(position_ids)))
+        logits: Tensor = self.head(self.layers(self.tokens(ids) + self.positions(position_ids)))
         return logits
 
 

@@ -37,7 +37,7 @@ def build_call(
     backend: str = "auto",
 ) -> Call:
     """The caller has checked that q, k and v are tensors of one rank, 3 or 4."""
-    q, k, v = _autocast(q, k, v)
+    q, k, v = apply_autocast(q, k, v)
     _check_inputs(q, k, v, cu_seqlens_k is not None)
     q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
     kv_offsets = seqused_k = None
@@ -99,7 +99,7 @@ def check_rank(tensors: dict[str, Tensor], rank: int, axes: str) -> None:
             raise ValueError(f"{name} must be {axes}, got shape {list(x.shape)}")
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def apply_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA's rule: under autocast, every float but float64 goes to the autocast dtype."""
     kind = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type  # .type is slow
     if kind == "meta" or not torch.is_autocast_enabled(kind):

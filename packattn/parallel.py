@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packattn import api
-from packattn.arguments import _autocast, check_rank
+from packattn.arguments import apply_autocast, check_rank
 from packattn.layout import Boundaries, Layout
 from packattn.packing.examples import IGNORE
 from packattn.packing.loss import targets_in_document
@@ -68,7 +68,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, split: SplitLayout, **options: An
     """
     check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
     _check(q, k, v, split, options)
-    q, k, v = _autocast(q, k, v)
+    q, k, v = apply_autocast(q, k, v)
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
 

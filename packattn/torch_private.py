@@ -1,6 +1,7 @@
-"""Every private detail of torch that packattn relies on. A name that has gone fails the import.
+"""The private details of torch that packattn relies on. A name that has gone fails the import.
 
-How checkpointing works inside is more than a name, so `check_checkpointing` tries it out.
+How checkpointing works inside is more than a name, so `check_checkpointing` tries it out. What only
+runs a peer in the benchmark stays with that peer, in bench/contenders.
 """
 
 from __future__ import annotations

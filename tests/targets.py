@@ -26,12 +26,18 @@ class Target(NamedTuple):
     def matches(self, *names):
         return not {self.backend, self.level, str(self)}.isdisjoint(names)
 
-    def config(self, dtype=torch.bfloat16, dim=64, heads=2, kv_heads=1, v_dim=None):
+    def config(self, dtype=torch.bfloat16, head_dim=64, heads=2, kv_heads=1, head_dim_v=None):
         if self.level == "interpreted" and dtype == torch.bfloat16:
             dtype = torch.float16
         device = torch.device("cuda", 0) if self.level == "gpu" else torch.device("cpu")
         return BackendConfig(
-            self.backend, device, dtype, dim=dim, heads=heads, kv_heads=kv_heads, v_dim=v_dim
+            self.backend,
+            device,
+            dtype,
+            head_dim=head_dim,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim_v=head_dim_v,
         )
 
     @contextmanager

@@ -53,18 +53,22 @@ class BackendConfig(NamedTuple):
     backend: str
     device: torch.device
     dtype: torch.dtype
-    dim: int = 64
+    head_dim: int = 64
     heads: int = 2
     kv_heads: int = 1
-    v_dim: int | None = None
+    head_dim_v: int | None = None
 
     def inputs(self, tokens: int, kv_tokens: int | None = None, seed: int = 0) -> Inputs:
         """Drawn on the CPU, so that a seed gives the same values on every device."""
         inputs = Inputs.draw(
             torch.Generator().manual_seed(seed),
             self.dtype,
-            q=(tokens, self.heads, self.dim),
-            v=(tokens if kv_tokens is None else kv_tokens, self.kv_heads, self.v_dim or self.dim),
+            q=(tokens, self.heads, self.head_dim),
+            v=(
+                tokens if kv_tokens is None else kv_tokens,
+                self.kv_heads,
+                self.head_dim_v or self.head_dim,
+            ),
         )
         return inputs.map(lambda x: x.to(self.device))
 

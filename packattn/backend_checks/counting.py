@@ -51,6 +51,6 @@ def check(
 
 
 def _one_hot(like: Tensor) -> Tensor:
-    tokens, heads, dim = like.shape
+    tokens, heads, head_dim = like.shape
     channel = torch.arange(tokens)[:, None] + torch.arange(heads)
-    return F.one_hot(channel % dim, dim).to(like)
+    return F.one_hot(channel % head_dim, head_dim).to(like)

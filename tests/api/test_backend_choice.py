@@ -22,15 +22,15 @@ def python(program, **environment):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dim", "reason"),
+    ("arch", "head_dim", "reason"),
     [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head dims up to 256")],
 )
-def test_falling_back_on_a_gpu_warns_once(monkeypatch, arch, dim, reason):
+def test_falling_back_on_a_gpu_warns_once(monkeypatch, arch, head_dim, reason):
     needs("triton")
     monkeypatch.setattr(gpu.driver, "describe", lambda _: gpu.Gpu("test GPU", arch, 1, 0))
     monkeypatch.setattr(backends.triton, "_why_not_startable", lambda: None)
     monkeypatch.setattr(backends, "_warned", set())
-    x = torch.randn(4, 1, dim)
+    x = torch.randn(4, 1, head_dim)
     with pytest.warns(RuntimeWarning, match=reason):
         out = packattn.attention(x, x, x, [0, 4])
     with warnings.catch_warnings():

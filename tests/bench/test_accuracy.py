@@ -24,7 +24,7 @@ CALLS = {
 
 @pytest.mark.parametrize(("layout", "options"), CALLS.values(), ids=CALLS)
 def test_the_reference_in_blocks_is_the_reference(monkeypatch, layout, options):
-    inputs = BackendConfig("torch", CPU, torch.float64, dim=8).inputs(TOKENS)
+    inputs = BackendConfig("torch", CPU, torch.float64, head_dim=8).inputs(TOKENS)
     inputs = inputs._replace(d_lse=inputs.d_out[:, :, 0].T)
 
     def attend(q, k, v, sinks):

@@ -6,8 +6,8 @@ from packattn.backend_checks.config import Inputs
 # The kernel specialisations that the emulated targets compile in `make test`. G is the GQA group.
 VARIANTS = {
     "bf16-64-G2": {},
-    "fp16-128-G1": {"dtype": torch.float16, "dim": 128, "heads": 1},
-    "bf16-128-G4": {"dim": 128, "heads": 4},
+    "fp16-128-G1": {"dtype": torch.float16, "head_dim": 128, "heads": 1},
+    "bf16-128-G4": {"head_dim": 128, "heads": 4},
 }
 
 

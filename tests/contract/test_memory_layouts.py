@@ -71,7 +71,7 @@ def test_a_token_stride_past_32_bits(config):
 
 
 def test_rows_are_read_in_place(config):
-    """As a model holds them: `[batch, heads, length, dim]`, with padding at the end of a row."""
+    """As a model holds them: `[batch, heads, length, head_dim]`, with padding at a row's end."""
     layout = Layout.from_segment_ids([[1] * 66 + [0] * 4, [0] + [1] * 3 + [2] * 66])
     inputs = config.inputs(140)
     rows = Inputs(*(reordered(0, 2, 1, 3)(x.unflatten(0, (2, 70))) for x in inputs[:4]))

@@ -164,7 +164,7 @@ def test_dropout_keeps_its_mask_under_checkpointing(config, reentrant):
     assert torch.equal(v.grad[:, 0], out[:, 0].T)
 
 
-OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens_k", "v_dim")
+OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens_k", "head_dim_v")
 LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
 
 
@@ -184,7 +184,7 @@ def test_random_combinations(target):
         seed=st.integers(0, 2**16),
     )
     def check(on, lengths, seed, **options):
-        config = target.config(heads=3, v_dim=32 if "v_dim" in on else None)
+        config = target.config(heads=3, head_dim_v=32 if "head_dim_v" in on else None)
         queries, keys = zip(*lengths, strict=True)
         keys = keys if "cu_seqlens_k" in on else queries
         inputs, layout = (
@@ -225,7 +225,7 @@ def _check_dropout(config, inputs, layout, seed, options):
 
 @pytest.mark.targets(only=["cpu"])
 def test_the_oracle_for_dropout_has_the_right_gradients(target):
-    config = target.config(torch.float64, dim=3)
+    config = target.config(torch.float64, head_dim=3)
 
     def attend(q, k, v, sinks):
         torch.manual_seed(0)

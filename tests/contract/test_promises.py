@@ -112,7 +112,7 @@ def test_memory_is_linear_in_the_length_of_a_document(config, options):
 @pytest.mark.targets(only=["interpreted", "emulated"])
 def test_the_kernels_allocate_little_besides_their_results(config):
     tokens = 300
-    results = 2 * tokens * config.dim * 2 * (config.heads + config.kv_heads)
+    results = 2 * tokens * config.head_dim * 2 * (config.heads + config.kv_heads)
     assert results <= _peak(config, tokens, window=(3, 0)) <= 1.25 * results
 
 

@@ -82,16 +82,16 @@ def test_groups_that_do_not_divide_a_tile(target, group):
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
 @pytest.mark.parametrize(
-    ("dim", "v_dim"),
+    ("head_dim", "head_dim_v"),
     [(1, 1), (8, 8), (40, 40), (72, 72), (80, 80), (96, 96), (192, 192), (192, 128), (256, 256)],
 )
-def test_other_head_dims(target, dim, v_dim):
-    accuracy.check(target.config(dim=dim, v_dim=v_dim, heads=1), [0, 3, 69], 70)
+def test_other_head_dims(target, head_dim, head_dim_v):
+    accuracy.check(target.config(head_dim=head_dim, head_dim_v=head_dim_v, heads=1), [0, 3, 69], 70)
 
 
 @pytest.mark.targets(only=["torch"])
 def test_a_head_dim_past_the_kernels(target):
-    accuracy.check(target.config(dim=512), [0, 3, 69], 70)
+    accuracy.check(target.config(head_dim=512), [0, 3, 69], 70)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
@@ -119,7 +119,7 @@ def test_extreme_scores(target):
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])
 def test_extreme_scores_in_a_small_head(target):
-    _check_extreme_scores(target.config(torch.float16, dim=16, heads=1))
+    _check_extreme_scores(target.config(torch.float16, head_dim=16, heads=1))
 
 
 def test_empty_documents(config):

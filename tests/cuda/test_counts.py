@@ -11,9 +11,9 @@ from tests.targets import Target
 HEAD_DIM = 128
 
 
-def launches(lengths, group=1, dim=HEAD_DIM, arch="sm_80", **options):
+def launches(lengths, group=1, head_dim=HEAD_DIM, arch="sm_80", **options):
     target = Target("cuda", "emulated", arch)
-    config = target.config(dim=dim, heads=group)
+    config = target.config(head_dim=head_dim, heads=group)
     with target.running() as gpu:
         config.run(config.inputs(sum(lengths)), Layout.from_lengths(lengths), **options)
     return gpu.launches
@@ -84,7 +84,7 @@ def test_work_follows_the_real_tiles():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
-@pytest.mark.parametrize(("dim", "group"), [(64, 3), (128, 1)])
-def test_no_bank_conflicts(arch, dim, group):
-    found = launches([1, 17, 40, 64, 200, 800], group, dim, arch, deterministic=False)
+@pytest.mark.parametrize(("head_dim", "group"), [(64, 3), (128, 1)])
+def test_no_bank_conflicts(arch, head_dim, group):
+    found = launches([1, 17, 40, 64, 200, 800], group, head_dim, arch, deterministic=False)
     assert [launch.bank_conflicts for launch in found] == [0] * 4

@@ -20,7 +20,7 @@ both_warpgroup_counts = pytest.mark.parametrize("config", ["sm_80", "sm_89"], in
 def config(request):
     target = Target("cuda", "emulated", getattr(request, "param", "sm_80"))
     with target.running(seed=1):
-        yield target.config(dim=128, heads=3)
+        yield target.config(head_dim=128, heads=3)
 
 
 def test_either_side_of_the_length_that_takes_the_long_backward(config):
@@ -57,7 +57,7 @@ def test_narrow_windows_mix_local_rows_with_others_in_every_tile(config, window)
 
 @pytest.mark.parametrize("kv_heads", [3, 6, 8])
 def test_grids_with_one_two_and_four_adjacent_kv_heads(config, kv_heads):
-    accuracy.check(config._replace(dim=64, heads=kv_heads, kv_heads=kv_heads), [0, 70, 75], 80)
+    accuracy.check(config._replace(head_dim=64, heads=kv_heads, kv_heads=kv_heads), [0, 70, 75], 80)
 
 
 @pytest.mark.parametrize(

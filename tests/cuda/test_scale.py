@@ -21,11 +21,13 @@ PATHS = {
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 64), (torch.float16, 128)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.float16, 128)], ids=str
+)
 @pytest.mark.parametrize("scale", [-2.0, -0.125, 0.0, -0.0])
-def test_a_scale_that_is_not_positive(target, scale, dtype, dim, path):
+def test_a_scale_that_is_not_positive(target, scale, dtype, head_dim, path):
     """At -2 the scores span so much that a softmax with the wrong row_max would overflow."""
-    config, (lengths, options) = target.config(dtype=dtype, dim=dim), PATHS[path]
+    config, (lengths, options) = target.config(dtype=dtype, head_dim=head_dim), PATHS[path]
     inputs, layout = config.inputs(sum(lengths) + 3), Layout.from_lengths(lengths)
     results = matches_reference(config, inputs, layout, scale=scale, **options)
     if scale == 0:

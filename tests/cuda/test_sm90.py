@@ -71,10 +71,10 @@ def test_a_group_with_more_heads_than_a_tile_has_rows(hopper):
     accuracy.check(HOPPER.config(heads=128), cumulative([1, 6]), 9)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, dim):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, head_dim):
     """One block reuses every pipeline stage many times, and 132 have at most one work tile each."""
-    config = HOPPER.config(dim=dim)
+    config = HOPPER.config(head_dim=head_dim)
     cu_seqlens = cumulative([5, 0, 0, 70, 20, 20, 300, 0, 1, 40, 130, 64, 3])
     inputs = config.inputs(cu_seqlens[-1] + 140)
     with HOPPER.running() as gpu:
@@ -90,14 +90,14 @@ def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, dim):
 def test_a_pipeline_stage_keeps_nothing_of_the_document_before(hopper, monkeypatch):
     set_multiprocessors(monkeypatch, 1)
     layout = Layout.from_lengths([128, 1, 200, 30, 64, 33, 129, 5, 140, 17])
-    for dim in 64, 128:
-        isolation.check(HOPPER.config(dim=dim, heads=1), layout, 760)
+    for head_dim in 64, 128:
+        isolation.check(HOPPER.config(head_dim=head_dim, heads=1), layout, 760)
 
 
 @pytest.mark.parametrize("group", [1, 6])
 def test_a_partial_tile_reads_nothing_outside_its_document(hopper, group):
     """Against a pack of padding alone, the bytes touched grow only by the document's inputs."""
-    config, length = HOPPER.config(dim=128, heads=group), 5
+    config, length = HOPPER.config(head_dim=128, heads=group), 5
     inputs = config.inputs(200)
     config.run(inputs, Layout.from_segment_ids([0] * 200))
     blank = [launch.bytes_touched for launch in hopper.launches]
@@ -105,7 +105,7 @@ def test_a_partial_tile_reads_nothing_outside_its_document(hopper, group):
     forward, backward = (
         b.bytes_touched - a for a, b in zip(blank, hopper.launches[2:], strict=True)
     )
-    row = 2 * config.dim
+    row = 2 * config.head_dim
     assert 0 <= forward - length * row * (group + 2) < row
     assert 0 <= backward - length * row * (3 * group + 2) < row + 64 * group
 
@@ -113,7 +113,7 @@ def test_a_partial_tile_reads_nothing_outside_its_document(hopper, group):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({"heads": 1, "dim": 128}, {}),
+        ({"heads": 1, "head_dim": 128}, {}),
         ({"heads": 3}, {"window": (770, 0)}),
         ({"heads": 4, "kv_heads": 2, "dtype": torch.float16}, {"causal": False}),
     ],

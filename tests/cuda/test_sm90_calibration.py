@@ -45,9 +45,9 @@ def calibrated():
     return variants(statement for launch in launches for statement in launch.executed)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_triton_emits_every_variant_that_we_ship(calibrated, dim):
-    config = HOPPER.config(dim=dim, heads=1)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_triton_emits_every_variant_that_we_ship(calibrated, head_dim):
+    config = HOPPER.config(head_dim=head_dim, heads=1)
     with HOPPER.running() as gpu:
         config.run(config.inputs(9), [0, 9])
     shipped = variants(s for launch in gpu.launches for s in launch.program.entry.body.statements)

@@ -134,7 +134,7 @@ def test_our_kernels_use_only_calibrated_forms(config, gpu):
 @pytest.mark.targets(only=["cuda"], without=["gpu"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_wide_cuda_kernels_use_only_calibrated_forms(target, gpu, dtype):
-    attend(target.config(dtype, dim=128))
+    attend(target.config(dtype, head_dim=128))
     assert uncalibrated(gpu.launches) == set()
 
 
@@ -149,7 +149,7 @@ def test_every_option_uses_only_calibrated_forms(target, gpu, dtype):
 
 def attend(config, **options):
     q, k, v = (
-        torch.ones(800, heads, config.dim, dtype=config.dtype, requires_grad=True)
+        torch.ones(800, heads, config.head_dim, dtype=config.dtype, requires_grad=True)
         for heads in (config.heads, config.kv_heads, config.kv_heads)
     )
     offsets = [0, 9, 800]

@@ -21,9 +21,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from examples.gpt import GPT, TransformerLayer
+from examples.tuned import chosen_backend
 from packattn import devices, tables
-from packattn.arguments import build_call
-from packattn.backends import BACKENDS, choose
 from packattn.bench import options, results, timer, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS
@@ -61,13 +60,13 @@ def packed_step(contender: Contender, vocabulary: int) -> BatchLoss:
     def step(model: GPT) -> Tensor:
         shared = contender.set_up()
         x = model.tokens(ids) + model.positions(positions)
-        for block in model.layers:
-            assert isinstance(block, TransformerLayer)
-            qkv = block.qkv(x).unflatten(1, (3, block.heads, -1)).unbind(1)
+        for layer in model.layers:
+            assert isinstance(layer, TransformerLayer)
+            qkv = layer.qkv(x).unflatten(1, (3, layer.heads, -1)).unbind(1)
             q, k, v = map(contender.arrange, qkv)
             out = contender.restore(contender.attend(q, k, v, shared))
-            x = x + block.mix(out.flatten(1))
-            x = x + block.mlp(x)
+            x = x + layer.mix(out.flatten(1))
+            x = x + layer.mlp(x)
         return _loss(model.head(x), labels)
 
     return step
@@ -82,12 +81,6 @@ def _train(model: GPT, optimizer: torch.optim.Optimizer, steps: list[BatchLoss])
         optimizer.zero_grad()
         step(model).backward()
         optimizer.step()
-
-
-def backend_of_auto(heads: int, dtype: torch.dtype, device: torch.device) -> str:
-    x = torch.empty(1, heads, HEAD_DIM, dtype=dtype, device=device)
-    chosen = choose(build_call(x, x, x, [0, 1]))
-    return next(name for name, backend in BACKENDS.items() if backend is chosen)
 
 
 def measure(workload: str, device: torch.device, seconds: float) -> dict[str, Any]:
@@ -110,7 +103,7 @@ def measure(workload: str, device: torch.device, seconds: float) -> dict[str, An
         return [packed_step(contender, vocabulary) for contender in contenders]
 
     peer = "torch-varlen" if on_gpu else "sdpa-loop"
-    ours = f"packattn-{backend_of_auto(heads, dtype, device)}"
+    ours = f"packattn-{chosen_backend(device, heads, HEAD_DIM, dtype)}"
     ways = {
         "padded": [padded_step(b, vocabulary, device) for b in batches(lengths)],
         "length-sorted": [padded_step(b, vocabulary, device) for b in batches(sorted(lengths))],

@@ -56,9 +56,9 @@ def compare_kernels(model: GPT, loss_on: LossOn) -> bool:
 def with_attention_in_bfloat16(model: GPT) -> GPT:
     """The rest stays in float32, so that its rounding cannot hide a fault of the kernels."""
     model = copy.deepcopy(model)
-    for block in _blocks(model):
-        block.qkv.register_forward_hook(lambda _, __, qkv: qkv.bfloat16())
-        block.mix.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    for layer in _layers(model):
+        layer.qkv.register_forward_hook(lambda _, __, qkv: qkv.bfloat16())
+        layer.mix.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     return model
 
 
@@ -68,12 +68,12 @@ def step(model: GPT, loss_on: LossOn, backend: str) -> tuple[float, list[Tensor]
     loss = loss_on(model, backend)
     loss.backward()
     gradients = [x.grad for x in model.parameters() if x.grad is not None]
-    for block in _blocks(model):
-        projection = block.qkv.get_parameter("1.weight").grad
+    for layer in _layers(model):
+        projection = layer.qkv.get_parameter("1.weight").grad
         assert projection is not None
         gradients += projection.chunk(3)
     return loss.item(), gradients
 
 
-def _blocks(model: GPT) -> list[TransformerLayer]:
+def _layers(model: GPT) -> list[TransformerLayer]:
     return [module for module in model.modules() if isinstance(module, TransformerLayer)]

@@ -33,9 +33,11 @@ def tune_once(device: torch.device) -> None:
     print()
 
 
-def chosen_backend(device: torch.device, heads: int, head_dim: int) -> str:
-    """What `auto` takes for causal attention in bfloat16."""
-    x = torch.empty(1, heads, head_dim, dtype=torch.bfloat16, device=device)
+def chosen_backend(
+    device: torch.device, heads: int, head_dim: int, dtype: torch.dtype = torch.bfloat16
+) -> str:
+    """What `auto` takes for causal attention."""
+    x = torch.empty(1, heads, head_dim, dtype=dtype, device=device)
     chosen = backends.choose(build_call(x, x, x, [0, 1]))
     return next(name for name, backend in backends.BACKENDS.items() if backend is chosen)
 

@@ -20,10 +20,11 @@ from packattn.backend_checks.blocked_reference import dense
 from packattn.backend_checks.config import BackendConfig, Inputs, Mismatch, Results
 from packattn.layout import Boundaries
 
-# Of the largest entry. Kernels sum in float32, so in the wider dtypes the order of the sums shows.
+# The allowed error, in roundings of the largest entry. Kernels sum in float32, so in the wider
+# dtypes the order of the sums shows.
 _ROUNDINGS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 16, torch.float64: 64}
 _FLOAT32_TOLERANCE = 1e-4  # between two float32 computations, such as those of the LSE
-# Of a token's norm. In 16 bits this is four units in the last place.
+# The allowed error, relative to a token's norm. In 16 bits this is four units in the last place.
 _TOKEN_TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 1e-4}
 
 

@@ -101,8 +101,9 @@ class _TrainingStep:
             dtype=key.dtype,
             device=device,
         )
-        *qkv, self.d_out = case.inputs()
-        self.q, self.k, self.v = (x.requires_grad_() for x in qkv)
+        inputs = case.inputs()
+        self.q, self.k, self.v = (x.requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
+        self.d_out = inputs.d_out
         self.layout = Layout.from_lengths(lengths).to(device)
 
     def forward(self, backend: str) -> Tensor:

@@ -258,4 +258,4 @@ def test_few_compiles_come_before_the_first_table(monkeypatch):
             qkv = [torch.empty(shape, dtype=case.dtype, requires_grad=True) for shape in shapes]
             out = packattn.attention(*qkv, case.offsets, backend="triton")
             torch.autograd.grad(out, qkv, torch.empty_like(out))
-    assert 0 < len(compiles) <= 8  # two shapes, forward and backward, and two size classes
+    assert 0 < len(compiles) <= 8  # two shapes, forward and backward, and short and long documents

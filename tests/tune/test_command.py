@@ -167,7 +167,7 @@ def counting_in_twos(module):
 def test_a_fault_in_a_blocks_second_work_tile_fails_check_and_tune(own_cache, monkeypatch, capsys):
     """The fault is in the tile scheduler's counter, from which no block draws its first tile."""
     key = TuningKey(torch.float16, 64, gqa=False)
-    monkeypatch.setattr(check, "_FORMS", [(key.dtype, key.head_dim, 1)])
+    monkeypatch.setattr(check, "_SPECIALISATIONS", [(key.dtype, key.head_dim, 1)])
     monkeypatch.setattr(tune, "KEYS", [key])
     monkeypatch.setattr(BACKENDS["triton"], "why_unusable", lambda device: "left out")
     with Target("cuda", "emulated", "sm_90").running():

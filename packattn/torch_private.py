@@ -7,6 +7,7 @@ runs a peer in the benchmark stays with that peer, in bench/contenders.
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import operator
 from collections.abc import Callable, Collection
@@ -64,9 +65,30 @@ def in_backward() -> bool:
     return _graph_task_id() >= 0
 
 
-# A module's forward hooks.
+def skip_frame(function: _Function) -> _Function:
+    """Dynamo never starts a graph at `function`, but still may at the functions that it calls."""
+    importlib.import_module("torch._dynamo.eval_frame")
+    lookup("_dynamo.eval_frame.skip_code")(function.__code__)
+    return function
+
+
+# A module's call, and its forward hooks.
+
+# The method that runs the hooks and `forward`. Every `__call__` and `Module.compile` ends in it.
+MODULE_CALL = "_call_impl"
+
+
+def check_module_call() -> None:
+    overridden = type("Trial", (nn.Identity,), {MODULE_CALL: lambda *_: "overridden"})
+    if overridden()("not overridden") != "overridden":
+        raise _changed(f"calling a module should call its `{MODULE_CALL}`")
+
 
 _global_pre_hooks: dict[int, Any] = lookup("nn.modules.module._global_forward_pre_hooks")
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(_hook_table(module, "_forward_hooks"))
 
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:

@@ -24,20 +24,43 @@ ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @functools.partial(torch.compiler.disable, recursive=False)  # the model itself is still compiled
+@torch_private.skip_frame
 def run(
     model: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Calls `function`, which runs `model`, with the batch's documents known to its attention."""
-    with model_call.opened(model) as call:
-        if torch_private.has_forward_pre_hooks(model):
-            # They may change the arguments, as FSDP's move them to the GPU. Read after them.
-            with model.register_forward_pre_hook(_last_pre_hook, with_kwargs=True):
-                output = function(*args, **kwargs)
-        else:
-            args, kwargs = _before_forward(call, args, kwargs)
-            output = function(*args, **kwargs)
-    _after_forward(call, output)
-    return output
+    """Calls `function`, which runs `model` and its hooks, with the batch's documents known."""
+    undo: list[Callable[[], None]] = []
+    try:
+        args, kwargs = _begin(model, args, kwargs, undo)
+        output = function(*args, **kwargs)
+        _after_forward(model, args, output)
+        return output
+    finally:
+        _end(undo)
+
+
+@model_call.never_compiled
+def _begin(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], undo: list[Callable[[], None]]
+) -> ArgsAndKwargs:
+    """Opens the call. The model's own hooks are outside it, so ours go between them and `forward`.
+
+    A pre-hook may change the arguments, as FSDP's move them to the GPU. A forward hook may change
+    the output, or run the model again on other documents.
+    """
+    call = model_call.begin(model, undo)
+    if torch_private.has_forward_hooks(model):
+        undo.append(model.register_forward_hook(_after_forward, prepend=True).remove)
+    if not torch_private.has_forward_pre_hooks(model):
+        return _before_forward(call, args, kwargs)
+    undo.append(model.register_forward_pre_hook(_last_pre_hook, with_kwargs=True).remove)
+    return args, kwargs
+
+
+@model_call.never_compiled
+def _end(undo: list[Callable[[], None]]) -> None:
+    for step in undo:
+        step()
 
 
 @model_call.never_compiled
@@ -46,13 +69,12 @@ def _last_pre_hook(model: Any, args: tuple[Any, ...], kwargs: Any = None) -> Arg
 
     torch leaves out `kwargs` for a copy that another thread is adding or removing at that moment.
     """
-    call = model_call.current()
-    if kwargs is None or call is None or call.model is not model or call.arguments_read:
+    call = model_call.unfinished(model)
+    if kwargs is None or call is None or call.arguments_read:
         return None
     return _before_forward(call, args, kwargs)
 
 
-@model_call.never_compiled
 def _before_forward(
     call: ModelCall, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ArgsAndKwargs:
@@ -93,7 +115,11 @@ def _before_forward(
 
 
 @model_call.never_compiled
-def _after_forward(call: ModelCall, output: Any) -> None:
+def _after_forward(model: Any, args: tuple[Any, ...], output: Any) -> None:
+    """Finishes the call, unless a copy of this hook already has."""
+    if (call := model_call.unfinished(model)) is None:
+        return
+    call.finished = True
     if not call.arguments_read:
         raise refuse(call.model, "its forward pre-hooks were skipped, so its batch was not read")
     if call.shape is not None and not call.reached_attention():

@@ -6,9 +6,9 @@ function, so gradient checkpointing recomputes them with the same boundaries.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ class ModelCall:
     shape: tuple[int, int] | None = None  # (rows, length); None for an image or audio tower
     documents: BatchDocuments | None = None  # None for a tower, and when decoding from a cache
     attended: bool = False
+    finished: bool = False  # `forward` has returned, though the model's forward hooks may still run
 
     def covers(self, config: Any) -> bool:
         """Whether layers with this config work on the model's tokens, as a tower's do not."""
@@ -51,19 +52,22 @@ _attend_when_compiled: set[type] = set()
 
 
 def current() -> ModelCall | None:
-    """The innermost call."""
-    return _thread.call
+    """The innermost call that has not finished."""
+    return next(_open_calls(), None)
 
 
-@contextmanager
-def opened(model: Any) -> Iterator[ModelCall]:
-    previous = _thread.call
+def unfinished(model: Any) -> ModelCall | None:
+    """The innermost call, if it is of `model` and has not finished."""
+    call = _thread.call
+    return call if call is not None and call.model is model and not call.finished else None
+
+
+def begin(model: Any, undo: list[Callable[[], None]]) -> ModelCall:
+    """Opens a call, and adds to `undo` what closes it."""
+    undo.append(functools.partial(setattr, _thread, "call", _thread.call))
     holders = (call for call in _open_calls() if _holds(call.model, model))
     _thread.call = call = ModelCall(model, outer=next(holders, None))
-    try:
-        yield call
-    finally:
-        _thread.call = previous
+    return call
 
 
 def note_attention() -> None:
@@ -87,7 +91,8 @@ _note_while_tracing: Callable[[], bool] = torch.compiler.assume_constant_result(
 def _open_calls() -> Iterator[ModelCall]:
     call = _thread.call
     while call is not None:
-        yield call
+        if not call.finished:
+            yield call
         call = call.outer
 
 

@@ -16,6 +16,13 @@ def test_a_private_name_that_has_gone_is_named():
     assert torch.__version__ in str(error.value)
 
 
+def test_a_module_is_no_longer_called_through_the_method_that_hf_overrides(monkeypatch):
+    torch_private.check_module_call()
+    monkeypatch.setattr(nn.Module, "__call__", lambda module, *args: module.forward(*args))
+    with pytest.raises(RuntimeError, match="should call its `_call_impl`"):
+        torch_private.check_module_call()
+
+
 @pytest.fixture
 def first_packed_block():
     """Runs a `packed` block as the first of a process, which is the one that checks torch."""

@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers import DynamicCache
 
 from packattn import Layout
 from packattn.hf import UnsupportedError
@@ -43,6 +44,13 @@ def test_an_sdpa_model_pickles_with_no_mention_of_packattn(built_with):
     model(**flat("position_ids"))
     model.set_attn_implementation("sdpa")
     assert b"packattn" not in pickle.dumps(model)
+
+
+def test_a_subclass_that_loads_its_own_state_pickles_with_no_mention_either():
+    model, loaded = tiny.model("llama"), tiny.model("llama")
+    vars(loaded).update(model.__getstate__())  # as such a class's `__setstate__` does
+    loaded.set_attn_implementation("sdpa")
+    assert b"packattn" not in pickle.dumps(loaded)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "packattn"])
@@ -121,6 +129,36 @@ def test_the_batch_is_read_after_the_models_own_pre_hooks(prepend):
     assert len(model._forward_pre_hooks) == 1
 
 
+@pytest.mark.parametrize("tokens", [sum(LENGTHS), LENGTHS[0]])
+def test_a_forward_hook_that_runs_the_backbone_has_its_own_documents(tokens):
+    model, eager = pair()
+    ids, found = flat()["input_ids"][:, :tokens], []
+    model.register_forward_hook(lambda *_: found.append(model.model(ids)[0]))
+    model(**flat("position_ids"))
+    assert_close(found, [eager.model(ids)[0]])
+    assert len(model._forward_hooks) == 1
+
+
+def test_a_forward_hook_cannot_hide_a_cache_that_packed_documents_filled():
+    model, cache = tiny.model("llama").model, DynamicCache()
+    model.register_forward_hook(lambda module, args, output: output[0])
+    model(**flat("position_ids"), past_key_values=cache)
+    with pytest.raises(UnsupportedError, match="cannot continue from a cache"):
+        model(torch.tensor([[5]]), past_key_values=cache)
+
+
+class AddsPositions(nn.Module):
+    def __call__(self, **batch):
+        return nn.Module.__call__(self, **batch | flat("position_ids"))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_batch_is_read_after_any_mixins_call(order):
+    model, eager = pair()
+    model.__class__ = type("Mixed", (type(model), AddsPositions)[::order], {})
+    assert_close(model(**flat()).logits[0], tiny.alone(eager, DOCUMENTS))
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_threads_that_share_a_model_each_have_their_own_documents(hooked):
     model, eager = pair()
@@ -132,6 +170,7 @@ def test_threads_that_share_a_model_each_have_their_own_documents(hooked):
     model.model.embed_tokens.register_forward_hook(meet)
     if hooked:
         model.register_forward_pre_hook(meet)
+        model.register_forward_hook(meet)
     orders = [DOCUMENTS, DOCUMENTS[::-1]]
     with ThreadPoolExecutor(2) as threads:
         logits = list(threads.map(lambda order: model(**Collator()(order)).logits[0], orders))
@@ -183,11 +222,14 @@ def test_a_whole_model_compiles_once(way, hooked):
     model, graphs, counts = tiny.model("llama"), [], []
     if hooked:
         model.register_forward_pre_hook(lambda *_: None)
+        model.register_forward_hook(lambda *_: None)
     compiled = WAYS_TO_COMPILE[way](model, backend=lambda graph, _: graphs.append(graph) or graph)
     for order in (DOCUMENTS, DOCUMENTS[::-1], DOCUMENTS):
         assert_keeps_documents_apart(compiled, order)
         counts.append(len(graphs))
     assert counts[0] == counts[-1]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_keeps_documents_apart(compiled)
     assert any("packattn" in graph.code for graph in graphs)
 
 
@@ -224,3 +266,13 @@ def test_an_sdpa_model_compiles_and_exports_as_one_graph():
             torch.compile(whole, backend="eager", fullgraph=True)(**batch).logits, expected
         )
     assert_close(torch.export.export(model, (), batch).module()(**batch).logits, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_sdpa_model_runs_a_hook_that_is_added_later():
+    model, batch = tiny.model("llama", "sdpa"), flat() | {"use_cache": False}
+    compiled = torch.compile(model, backend="eager")
+    compiled(**batch)
+    model.register_forward_hook(lambda *_: "hooked")
+    assert compiled(**batch) == "hooked"

@@ -23,7 +23,7 @@ def test_the_config_names_its_attention_elsewhere(monkeypatch):
         registration.register()
 
 
-@pytest.mark.parametrize("name", ["__call__", "__getstate__", "__setstate__"])
+@pytest.mark.parametrize("name", ["_call_impl", "__getstate__", "__setstate__"])
 def test_a_method_that_someone_else_defined_is_not_replaced(monkeypatch, name):
     monkeypatch.setattr(PreTrainedModel, name, theirs := lambda *_: None)
     with changed(name):

@@ -16,7 +16,7 @@ else
 PINS := $(TORCH)
 endif
 
-.PHONY: demo test test-slow lint extension gpu-report
+.PHONY: demo test test-quick test-slow lint extension gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
@@ -28,6 +28,11 @@ test: $(VENV)/.dev $(OLD_TRITON) extension
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm_90 and test_partial_tiles"
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/triton -k "wgmma or (tuned and 128-4)"
 	$(PYTEST)
+
+# The contract suite on each kernel family, and the Python around the kernels.
+test-quick: $(VENV)/.dev extension
+	$(PYTEST) tests/contract tests/api tests/packing tests/hf tests/compatibility \
+		-k "not (sm_89 or triton-sm_80 or test_training or test_check_command or two_ranks)"
 
 test-slow: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) -m slow tests/contract

@@ -124,16 +124,16 @@ __global__ void box_copy(const __grid_constant__ Load load, const __grid_constan
     initialize_barrier(arrived);
     set_barrier_transaction_bytes(arrived, sizeof data);
     auto part = load.get_slice(0);
-    copy(load.with(arrived), part.partition_S(load.get_tma_tensor(gemm_each(shape(tile)))),
+    copy(load.with(arrived), part.partition_S(load.get_tma_tensor(product_each(shape(tile)))),
          part.partition_D(tile));
   }
   __syncthreads();
   wait_barrier(arrived, 0);
-  copy_by_block(tile, make_tensor(make_gmem_ptr(seen), make_layout(gemm_each(shape(tile)))));
+  copy_by_block(tile, make_tensor(make_gmem_ptr(seen), make_layout(product_each(shape(tile)))));
   if (threadIdx.x == 0) {
     auto part = store.get_slice(0);
     copy(store, part.partition_S(tile),
-         part.partition_D(store.get_tma_tensor(gemm_each(shape(tile)))));
+         part.partition_D(store.get_tma_tensor(product_each(shape(tile)))));
     tma_store_arrive();
     tma_store_wait<0>();
   }

@@ -139,7 +139,7 @@ def test_assigning_to_the_config_does_not_escape_a_refusal(name, reason):
 def test_a_call_that_skips_the_pre_hooks(monkeypatch):
     model = tiny.model("llama").model
     model.register_forward_pre_hook(lambda *_: None)
-    monkeypatch.setattr(model, "_call_impl", model.forward)
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda self, *a, **k: self.forward(*a, **k))
     with pytest.raises(UnsupportedError, match="batch was not read"):
         model(IDS, position_ids=POSITIONS)
 

@@ -8,6 +8,9 @@ TORCH ?= torch==2.13.0
 NVCC ?= cuda-toolkit==13.0.*
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+# Targets that share their source with another, and tests that start processes or run Inductor.
+NOT_QUICK := sm_89 or triton-sm_80 or fp16 or test_check_command or test_backend_choice \
+	or two_ranks or inductor or compiles_whole or test_random
 export PATH := $(abspath $(BIN)):$(PATH)
 ifeq ($(shell uname),Linux)
 OLD_TRITON := $(VENV)/triton-3.6
@@ -31,8 +34,8 @@ test: $(VENV)/.dev $(OLD_TRITON) extension
 
 # The contract suite on each kernel family, and the Python around the kernels.
 test-quick: $(VENV)/.dev extension
-	$(PYTEST) tests/contract tests/api tests/packing tests/hf tests/compatibility \
-		-k "not (sm_89 or triton-sm_80 or test_training or test_check_command or two_ranks)"
+	$(PYTEST) tests/contract tests/api tests/packing tests/compatibility \
+		tests/hf/test_models.py tests/hf/test_refusals.py -k "not ($(NOT_QUICK))"
 
 test-slow: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) -m slow tests/contract

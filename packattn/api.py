@@ -106,7 +106,8 @@ def attention(
         `[tokens, heads, head_dim_v]`, or that and the LSE. Padding, and a query that sees no key,
         get an output of 0 and an LSE of minus infinity.
     """
-    check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
+    if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 3):
+        check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
     call = build_call(
         q, k, v, cu_seqlens, cu_seqlens_k=cu_seqlens_k, causal=causal, scale=scale, window=window,
         softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, dropout_p=dropout_p,

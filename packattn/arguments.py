@@ -38,7 +38,7 @@ def build_call(
 ) -> Call:
     """The caller has checked that q, k and v are tensors of one rank, 3 or 4."""
     q, k, v = apply_autocast(q, k, v)
-    _check_inputs(q, k, v, cu_seqlens_k is not None)
+    head_dim = _check_inputs(q, k, v, cu_seqlens_k is not None)
     q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
     kv_offsets = seqused_k = None
     if cu_seqlens_k is not None:
@@ -59,16 +59,18 @@ def build_call(
             raise ValueError("alibi_slopes gets no gradient, so it must not require one; detach it")
     if sinks is not None:
         sinks = _per_head(sinks, q, "sinks", [(q.shape[-2],)])
-    scale = q.shape[-1] ** -0.5 if scale is None else _number(scale, "scale")
+    scale = head_dim**-0.5 if scale is None else _number(scale, "scale")
     softcap = 0.0 if softcap is None else _number(softcap, "softcap")
     if softcap and not 1e-30 <= softcap <= 1e30:  # the kernels divide by it in float32
         raise ValueError(
             f"softcap must be positive, from 1e-30 to 1e30, or 0 or None for no cap; got {softcap}"
         )
-    dropout_p = _number(dropout_p, "dropout_p")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    seed = dropout.draw_seed(q.device) if dropout_p else None
+    seed = None
+    if type(dropout_p) is not float or dropout_p:
+        dropout_p = _number(dropout_p, "dropout_p")
+        if not 0 <= dropout_p <= 1:
+            raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+        seed = dropout.draw_seed(q.device) if dropout_p else None
     left, right = (-1, -1) if window is None else _window(window)
     return Call(
         q,
@@ -109,7 +111,8 @@ def apply_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     return q, k, v
 
 
-def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> int:
+    """Returns the head dim."""
     dtype, device = q.dtype, q.device
     if dtype not in _DTYPES:
         raise ValueError(f"q must be bfloat16, float16, float32 or float64, got {dtype}")
@@ -119,28 +122,27 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, cross: bool) -> None:
                 raise ValueError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
             if x.device != device:
                 raise ValueError(f"{name} must be on the device of q, {device}, got {x.device}")
-    *q_tokens, heads, head_dim = q.shape
-    *k_tokens, kv_heads, head_dim_k = k.shape
-    *v_tokens, v_heads, head_dim_v = v.shape
-    if head_dim_k != head_dim:
-        raise ValueError(f"k must have the head dim of q, {head_dim}, got {head_dim_k}")
-    if v_tokens != k_tokens or v_heads != kv_heads:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    heads, kv_heads, head_dim = q_shape[-2], k_shape[-2], q_shape[-1]
+    if k_shape[-1] != head_dim:
+        raise ValueError(f"k must have the head dim of q, {head_dim}, got {k_shape[-1]}")
+    if v_shape[0] != k_shape[0] or v_shape[-3] != k_shape[-3] or v_shape[-2] != kv_heads:
         raise ValueError(
-            f"v must have the tokens and heads of k, {[*k_tokens, kv_heads]}, "
-            f"got {[*v_tokens, v_heads]}"
+            f"v must have the tokens and heads of k, {list(k_shape[:-1])}, got {list(v_shape[:-1])}"
         )
-    if head_dim == 0 or head_dim_v == 0:
+    if head_dim == 0 or v_shape[-1] == 0:
         raise ValueError("q, k and v must have a head dim of at least 1, got 0")
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"the heads of q must be a positive multiple of the heads of k, got {heads} and "
             f"{kv_heads}"
         )
-    if not cross and q_tokens != k_tokens:
+    if not cross and (q_shape[0] != k_shape[0] or q_shape[-3] != k_shape[-3]):
         raise ValueError(
             f"k must have as many tokens as q, {token_count(q)}, unless cu_seqlens_k is given; "
             f"got {token_count(k)}"
         )
+    return head_dim
 
 
 def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Tensor | None]:

@@ -75,6 +75,6 @@ class SupportedOptions:
     def why_refused(self, call: Call) -> str | None:
         for index, name, off in self._others:
             # By index and identity first, because every call of `attention` comes through here.
-            if call[index] is not off and (off is None or call[index] != off):
+            if (value := call[index]) is not off and (off is None or value != off):
                 return f"it does not take {_ARGUMENT_BEHIND.get(name, name)}"
         return None

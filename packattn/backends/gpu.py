@@ -39,9 +39,10 @@ class GpuDriver:
 
     def describe(self, device: torch.device) -> Gpu | None:
         """The GPU whose kernels can address tensors on `device`, if there is one."""
-        if device not in self._known:
-            self._known[device] = _query(device) if device.type == "cuda" else None
-        return self._known[device]
+        try:
+            return self._known[device]
+        except KeyError:
+            return self._known.setdefault(device, _query(device) if device.type == "cuda" else None)
 
     def stream(self, device: torch.device) -> int:
         """The raw handle of the current stream."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple, Protocol
 
 import torch
@@ -53,7 +52,12 @@ def token_count(x: Tensor) -> int:
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output, and the natural-log LSE as `[heads, tokens]` (float64 only for float64 input)."""
-    *leading, heads, _ = q.shape
-    lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    out = q.new_empty(*leading, heads, v.shape[-1])
-    return out, q.new_empty(heads, math.prod(leading), dtype=lse_dtype)
+    shape, head_dim_v = q.shape, v.shape[-1]
+    lse_dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
+    # Sizes go as separate integers, which torch parses in half the time of a tuple.
+    if len(shape) == 3:
+        tokens, heads, _ = shape
+        return q.new_empty(tokens, heads, head_dim_v), q.new_empty(heads, tokens, dtype=lse_dtype)
+    batch, length, heads, _ = shape
+    out = q.new_empty(batch, length, heads, head_dim_v)
+    return out, q.new_empty(heads, batch * length, dtype=lse_dtype)

@@ -27,9 +27,10 @@ StridedArgument = tuple[int, int, int, int]
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     copies: list[Tensor] = []
     out, lse = empty_results(call.q, call.v)
-    bound, _ = _bind(call, copies)
-    workspace = _workspace(out, bound.forward_workspace_bytes())
-    bound.forward(out.data_ptr(), lse.data_ptr(), _address(workspace))
+    bound, has_tma = _bind(call, copies)
+    # Only the sm_90 forward has a workspace, for its tile scheduler.
+    workspace = _workspace(out, bound.forward_workspace_bytes()) if has_tma else None
+    bound.forward(out.data_ptr(), lse.data_ptr(), 0 if workspace is None else workspace.data_ptr())
     return out, lse
 
 
@@ -110,7 +111,7 @@ def _strided(x: Tensor, shape: torch.Size, copies: list[Tensor], has_tma: bool) 
     """`x` in place or, if the kernels cannot read it there, a copy that `copies` keeps alive."""
     strides, address = _byte_strides(shape, x.stride(), has_tma), x.data_ptr()
     if strides is not None and address % 16 == 0:
-        return address, *strides
+        return address, strides[0], strides[1], strides[2]
     copies.append(x.clone(memory_format=torch.contiguous_format))
     return _strided(copies[-1], shape, copies, has_tma)
 

@@ -204,7 +204,8 @@ def _try_checkpointing() -> None:
         return Trial.apply(x)  # type: ignore[no-untyped-call]
 
     x = torch.zeros(1, device="cpu", requires_grad=True)
-    ctx = checkpoint(region, x, use_reentrant=False, preserve_rng_state=False).grad_fn
+    out = checkpoint(region, x, use_reentrant=False, preserve_rng_state=False)
+    ctx = out.grad_fn  # in torch 2.11, it keeps its saved tensors only while `out` lives
     if contexts != [ctx]:
         raise _changed("`autograd.Function.apply` should call `forward(ctx, ...)` from Python")
     if not (ctx.saved_tensors and recomputed):  # reading a saved tensor runs the region again

@@ -97,8 +97,20 @@ def check_rank(tensors: dict[str, Tensor], rank: int, axes: str) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if type(x) is not Tensor:
+            _check_local(x, name)
         if x.ndim != rank:
             raise ValueError(f"{name} must be {axes}, got shape {list(x.shape)}")
+
+
+def _check_local(x: Tensor, name: str) -> None:
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Pass its values(), with its offsets()")
+    if hasattr(x, "placements"):  # importing DTensor to ask would take a second
+        raise TypeError(
+            f"{name} is a DTensor, but the kernels take this rank's own tensors. Shard by heads, "
+            "and pass to_local() or use local_map. To split the tokens, see packattn.parallel"
+        )
 
 
 def apply_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,12 +169,13 @@ def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Ten
 
     segments, device = segments_of(boundaries), x.device
     cu_seqlens, seqused = segments.cu_seqlens, segments.seqused
-    if torch.compiler.is_compiling() or cu_seqlens.device != device:
+    if torch.compiler.is_compiling() or type(x) is not Tensor or cu_seqlens.device != device:
         cu_seqlens = ops.own_offsets(cu_seqlens, seqused, x, tokens, name)
         return cu_seqlens, None if seqused is None else seqused.to(device)
     if (size := (tokens, row_length)) not in segments.checked_sizes:
-        ops.own_offsets(cu_seqlens, seqused, x, tokens, name)
-        segments.checked_sizes.add(size)
+        checked = ops.own_offsets(cu_seqlens, seqused, x, tokens, name)
+        if type(checked) is Tensor:  # a fake result has checked nothing
+            segments.checked_sizes.add(size)
     return cu_seqlens, seqused
 
 
@@ -170,6 +183,7 @@ def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]
     if not isinstance(values, Tensor) or not values.is_floating_point():
         kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"{name} must be a floating-point tensor, got {kind}")
+    _check_local(values, name)
     if not any(values.shape == shape for shape in shapes):
         expected = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {expected}, got {list(values.shape)}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from packattn.offsets import (
     check_offsets,
     require,
 )
+from packattn.torch_private import register_pytree
 
 DeviceLike: TypeAlias = "torch.device | str | int"
 
@@ -65,7 +67,7 @@ class Layout:
     between documents gets a segment whose document is empty. Tokens past the last are padding too.
     """
 
-    __slots__ = ("_segments",)
+    __slots__ = ("__weakref__", "_segments")
     _segments: Segments
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -291,6 +293,12 @@ def build_layout(
     return _assemble(cu_seqlens, seqused, tuple(shape), None, checked_sizes)
 
 
+def with_offsets(layout: Layout, cu_seqlens: Tensor) -> Layout:
+    """`layout`, on a copy of its offsets."""
+    _, seqused, shape, prefixes, _ = layout._segments
+    return _assemble(cu_seqlens, seqused, shape, prefixes, set())
+
+
 def _assemble(
     cu_seqlens: Tensor,
     seqused: Tensor | None,
@@ -303,6 +311,29 @@ def _assemble(
     segments = Segments(cu_seqlens, seqused, shape, prefixes, checked_sizes)
     object.__setattr__(layout, "_segments", segments)
     return layout
+
+
+# FSDP flattens and rebuilds each layer's arguments, which must not cost a check of the offsets.
+_flattened: WeakValueDictionary[int, Layout] = WeakValueDictionary()
+
+
+def _flatten(layout: Layout) -> list[Any]:
+    cu_seqlens, seqused, shape, prefixes, _ = layout._segments
+    if not torch.compiler.is_compiling():
+        _flattened[id(cu_seqlens)] = layout
+    return [cu_seqlens, seqused, shape, None if prefixes is None else tuple(prefixes)]
+
+
+def _unflatten(cu_seqlens: Any, seqused: Any, shape: Any, prefixes: Any) -> Layout:
+    origin = None if torch.compiler.is_compiling() else _flattened.get(id(cu_seqlens))
+    checked_sizes = set()
+    if origin is not None and origin._segments.seqused is seqused:
+        checked_sizes = origin._segments.checked_sizes
+    shared = Prefixes(*prefixes) if isinstance(prefixes, tuple) else prefixes
+    return _assemble(cu_seqlens, seqused, shape, shared, checked_sizes)
+
+
+register_pytree(Layout, _flatten, _unflatten)
 
 
 def _as_group(group: Any, name: str) -> tuple[int, list[int]]:

@@ -49,8 +49,8 @@ def as_offsets_tensor(values: Any, name: str) -> Tensor:
 
 
 def require(holds: Tensor, rule: str, detail: Callable[[int], str] | None = None) -> None:
-    """Raise `ValueError` about the first false entry. On a GPU, assert there and do not wait."""
-    if holds.device.type == "cuda":
+    """Raise `ValueError` about the first false entry. On a GPU or in a graph, assert there."""
+    if holds.device.type == "cuda" or torch.compiler.is_compiling():
         assert_async(holds.all(), f"packattn: {rule}")
     elif holds.device.type != "meta" and not holds.all():
         first = int(holds.logical_not().nonzero()[0])

@@ -9,22 +9,32 @@ routes run the same functions.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from packattn import backends, schema
 from packattn.backends import gpu, triton
 from packattn.backends.call import DIFFERENTIABLE, Call
 from packattn.backends.protocol import Gradients, empty_results
 from packattn.offsets import check_offsets
-from packattn.torch_private import count_dispatch_modes, is_functorch_active
+from packattn.torch_private import (
+    count_dispatch_modes,
+    in_forward_mode,
+    is_functorch_active,
+    is_jit_tracing,
+    register_autograd,
+)
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the LSE, attached to the autograd graph."""
+    if is_jit_tracing():  # it would record the offsets as constants
+        raise RuntimeError("torch.jit.trace cannot record packattn's kernels. Use torch.export")
     if not _is_traced(call.q):
         return _apply(call.q, call.k, call.v, call.sinks, call)
     results: tuple[Tensor, Tensor] = torch.ops.packattn.flash_attn_forward(*call)
@@ -72,6 +82,10 @@ def _own_offsets(
     return cu_seqlens.to(device, torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
+def _row_indices(k: Tensor) -> Tensor:
+    return torch.arange(k.shape[0] + 1, device=k.device)
+
+
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
     backend = backends.choose(call)
     if call.q.numel() and call.k.numel():
@@ -114,7 +128,7 @@ class _CallSaver:
         if d_out is None:
             d_out = torch.zeros_like(out)
         # With create_graph=True, the op leaves a node that refuses to be differentiated.
-        if _is_traced(out) or torch.is_grad_enabled():
+        if _is_traced(out) or torch.is_grad_enabled() or in_forward_mode():
             return Gradients(*torch.ops.packattn.flash_attn_backward(out, lse, d_out, d_lse, *call))
         return _backward(call, out, lse, d_out, d_lse)
 
@@ -140,6 +154,10 @@ class _AttentionFunction(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         return *_eager_saver.backward(ctx, d_out, d_lse), None
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: object) -> NoReturn:
+        refuse_forward_mode()
+
 
 # `Function.apply` only unwraps the tensors of `torch.func`, whose calls take the ops instead.
 _apply: Callable[..., tuple[Tensor, Tensor]]
@@ -162,38 +180,68 @@ def _differentiate_op(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> t
     return tuple(gradients.get(name) for name in Call._fields)
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: object) -> None:
+def _refuse_second_derivative(ctx: Any, *gradients: object) -> NoReturn:
     raise RuntimeError(
         "packattn's kernels have no second derivative. For one, pass backend='reference'"
     )
 
 
-def _register(name: str, signature: str, real: Any, fake: Any) -> None:
-    torch.library.define(f"packattn::{name}", signature, tags=[torch.Tag.pt2_compliant_tag])
+def refuse_forward_mode() -> NoReturn:
+    raise NotImplementedError(
+        "packattn's kernels have no forward-mode derivative, which jvp, jacfwd and hessian need. "
+        "For one, pass backend='reference'"
+    )
+
+
+def _check_no_tangent(*tensors: Tensor) -> None:
+    if in_forward_mode() and any(unpack_dual(x).tangent is not None for x in tensors):
+        refuse_forward_mode()
+
+
+def _one_call_a_sample(
+    op: Callable[..., Any], info: Any, in_dims: tuple[int | None, ...], *args: Any
+) -> tuple[Any, int]:
+    """The rule for `vmap`."""
+
+    def sample(i: int) -> Iterable[Any]:
+        for x, dim in zip(args, in_dims, strict=True):
+            # The kernels read offsets and per-head values with no strides.
+            yield x if dim is None else x.select(dim, i).contiguous()
+
+    results = [op(*sample(i)) for i in range(info.batch_size)]
+    return type(results[0])(map(torch.stack, zip(*results, strict=True))), 0
+
+
+def register(name: str, signature: str, real: Any, fake: Any, *tags: torch.Tag) -> None:
+    torch.library.define(f"packattn::{name}", signature, tags=[torch.Tag.pt2_compliant_tag, *tags])
     torch.library.impl(f"packattn::{name}", "default", real)
     torch.library.register_fake(f"packattn::{name}", fake)
 
 
-_register(
+register(
     "own_offsets",
     schema.OWN_OFFSETS,
     _own_offsets,
     lambda offsets, used, device, *_: torch.empty(offsets.shape, dtype=torch.int32, device=device),
 )
+# For attention over whole rows of `k`. It is an op so that `packed` can see that attention.
+register("row_indices", "(Tensor k) -> Tensor", _row_indices, _row_indices)
 # TRL's selective checkpointing keeps an op's output only if "flash_attn" is in its name.
-_register(
+register(
     "flash_attn_forward",
     schema.FORWARD,
     lambda *fields: _forward(Call(*fields)),
     lambda q, k, v, *_: empty_results(q, v),
 )
-_register(
+register(
     "flash_attn_backward",
     schema.BACKWARD,
     _backward_op,
     lambda out, lse, d_out, d_lse, *fields: _empty_gradients(Call(*fields)),
 )
-torch.library.register_autograd(
-    "packattn::flash_attn_forward", _differentiate_op, setup_context=_save_op
+register_autograd("packattn::flash_attn_forward", _check_no_tangent, _save_op, _differentiate_op)
+register_autograd(
+    "packattn::flash_attn_backward", _check_no_tangent, lambda *_: None, _refuse_second_derivative
 )
-torch.library.register_autograd("packattn::flash_attn_backward", _refuse_second_derivative)
+for _op in torch.ops.packattn.flash_attn_forward, torch.ops.packattn.flash_attn_backward:
+    torch.library.register_vmap(_op.default, partial(_one_call_a_sample, _op))

@@ -11,11 +11,12 @@ its own terms of the whole softmax's gradient, so the two partial outputs are no
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from packattn import ops
 from packattn.arguments import build_call
 from packattn.backends.call import DIFFERENTIABLE, Call, SupportedOptions
 from packattn.layout import Prefixes
@@ -45,7 +46,8 @@ def self_attention_call(call: Call, prefixes: Prefixes) -> Call:
 
 def attend(own: Call, prefixes: Prefixes) -> tuple[Tensor, Tensor]:
     shared = _cross_attention_call(own, prefixes)
-    results: tuple[Tensor, Tensor] = _MergedAttention.apply(  # type: ignore[no-untyped-call]
+    function = _MergedAttention if torch.compiler.is_compiling() else _EagerMergedAttention
+    results: tuple[Tensor, Tensor] = function.apply(  # type: ignore[no-untyped-call]
         own.q, own.k, own.v, own.sinks, _constants(own), _constants(shared)
     )
     return results
@@ -73,9 +75,10 @@ def _constants(call: Call) -> dict[str, Any]:
 
 
 class _MergedAttention(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(
-        ctx: Any,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -94,9 +97,12 @@ class _MergedAttention(torch.autograd.Function):
         out = torch.lerp(own_out.to(lse.dtype), shared_out.to(lse.dtype), shared_weight)
         if out.dtype != q.dtype:  # compiled by torch 2.11, a no-op cast here loses the gradient
             out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.constants = own, shared
         return out, lse
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:4], *output)
+        ctx.constants = inputs[4:]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,3 +113,11 @@ class _MergedAttention(torch.autograd.Function):
         second = backward(out, lse, d_out, d_lse, *Call(q, k, v, **shared))
         d_q, d_k, d_v = (first[i] + second[i] for i in range(3))
         return d_q, d_k, d_v, None if sinks is None else first[3], None, None
+
+
+class _EagerMergedAttention(_MergedAttention):
+    """Dynamo cannot trace a function that defines `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: object) -> NoReturn:
+        ops.refuse_forward_mode()

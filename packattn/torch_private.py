@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sized
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,6 +37,7 @@ def lookup(path: str) -> Any:
 
 assert_async: Callable[[Tensor, str], None] = lookup("_assert_async")
 count_dispatch_modes: Callable[[], int] = lookup("_C._len_torch_dispatch_stack")
+is_jit_tracing: Callable[[], bool] = lookup("jit.is_tracing")
 is_functorch_active: Callable[[], bool] = lookup("_C._are_functorch_transforms_active")
 
 # The kernels behind SDPA on a CPU. Unlike SDPA itself, they return and take the LSE.
@@ -58,6 +60,9 @@ fused_attention_layers = (
     lookup("_transformer_encoder_layer_fwd"),
 )
 
+# An op that takes functions, as `checkpoint` and `cond` are under Dynamo.
+HigherOrderOperator: type = lookup("_ops.HigherOrderOperator")
+
 _graph_task_id: Callable[[], int] = lookup("_C._current_graph_task_id")
 
 
@@ -65,11 +70,153 @@ def in_backward() -> bool:
     return _graph_task_id() >= 0
 
 
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def version_of(x: Tensor) -> int:
+    """How often `x` was written in place. Inference mode does not count."""
+    return 0 if x.is_inference() else x._version
+
+
+def graph_break(reason: str) -> None:
+    """For code that Dynamo is tracing. With `fullgraph=True`, the error gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def traced_within(function: Callable[..., Any], mode: TorchFunctionMode) -> Callable[..., Any]:
+    """`function` under `mode`, as the body of a higher-order op that Dynamo is tracing.
+
+    Dynamo takes entering a mode for a side effect, which such a body may not have. Leaving it
+    undoes that, so those two steps alone are let through.
+    """
+    allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        allow(lambda: torch._C._push_on_torch_function_stack(mode))
+        result = function(*args, **kwargs)
+        allow(lambda: torch._C._pop_torch_function_stack())
+        return result
+
+    return body
+
+
 def skip_frame(function: _Function) -> _Function:
     """Dynamo never starts a graph at `function`, but still may at the functions that it calls."""
     importlib.import_module("torch._dynamo.eval_frame")
     lookup("_dynamo.eval_frame.skip_code")(function.__code__)
     return function
+
+
+# Autograd for an op, and a class as an input of a graph.
+
+_BELOW_AUTOGRAD = lookup("_C._after_autograd_keyset")
+_below_autograd = lookup("_C._AutoDispatchBelowAutograd")
+_set_forward_grad = lookup("autograd.forward_ad._set_fwd_grad_enabled")
+_one_level = lookup("_functorch.utils.enable_single_level_autograd_function")
+_SequenceKey = lookup("utils._pytree.SequenceKey")
+_OneLevelFunction = lookup("autograd.function._SingleLevelFunction")
+
+
+def register_autograd(
+    name: str,
+    check: Callable[..., None],
+    save: Callable[[Any, tuple[Any, ...], Any], None],
+    backward: Callable[..., tuple[Any, ...]],
+) -> None:
+    """In place of torch.library's, which fails under `torch.func.grad` and drops tangents.
+
+    This kernel runs once for each level of `torch.func`, and `check` sees that level's tensors.
+    The op must return several tensors, as a tuple or a list.
+    """
+    namespace, _, base = name.partition("::")
+    op = getattr(getattr(torch.ops, namespace), base).default
+    container = list if len(op._schema.returns) == 1 else tuple
+
+    def redispatch(keys: Any, args: tuple[Any, ...]) -> Any:
+        with _below_autograd():
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    def forward(ctx: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
+        outer = is_functorch_active()  # `apply` turns both modes off, but outer levels need them
+        with torch.set_grad_enabled(outer), _set_forward_grad(outer):
+            results = tuple(redispatch(keys, args))
+        save(ctx, args, results)
+        return results
+
+    methods = {"forward": forward, "backward": lambda *given: (None, *backward(*given))}
+    function: Any = type(base, (_OneLevelFunction,), {n: staticmethod(methods[n]) for n in methods})
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        check(*tensors)
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            return redispatch(keys, args)
+        with _one_level():
+            return container(function.apply(keys, *args))
+
+    _register_kernel(name, "Autograd", kernel)
+
+
+def register_pytree(
+    cls: type, flatten: Callable[[Any], list[Any]], unflatten: Callable[..., Any]
+) -> None:
+    """Lets `torch.export` and `torch.func` see the tensors inside a `cls`."""
+    lookup("utils._pytree.register_pytree_node")(
+        cls,
+        lambda value: (flatten(value), None),
+        lambda children, _: unflatten(*children),
+        serialized_type_name=f"packattn.{cls.__name__}",
+        flatten_with_keys_fn=lambda value: (
+            [(_SequenceKey(i), child) for i, child in enumerate(flatten(value))],
+            None,
+        ),
+    )
+
+
+# Watching an op, in every thread and under every kind of compiled code.
+
+_BELOW_BACKEND_SELECT = lookup("_C._dispatch_keyset_full_after")(
+    lookup("_C.DispatchKey.BackendSelect")
+)
+_has_kernel = lookup("_C._dispatch_has_kernel_for_dispatch_key")
+
+
+def watch_op(name: str, watcher: Callable[[dict[str, Any], Any], None], when: Sized) -> bool:
+    """While `when` is not empty, `watcher` gets the named arguments and the result of each call.
+
+    Returns False if there is no such op. The kernel goes on BackendSelect, the one dispatch key
+    that every call has, and that only factory ops use. It stays for good, because removing a kernel
+    that another thread is running would crash.
+    """
+    namespace, _, base = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), base, None)
+    if packet is None:
+        return False
+    if _has_kernel(name, "BackendSelect"):
+        raise _changed(f"`{name}` should have no BackendSelect kernel")
+    op = packet.default
+    names = [argument.name for argument in op._schema.arguments]
+
+    @skip_frame
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = op._handle.redispatch_boxed(keys & _BELOW_BACKEND_SELECT, *args, **kwargs)
+        if when:
+            watcher(dict(zip(names, args, strict=False), **kwargs), result)
+        return result
+
+    _register_kernel(name, "BackendSelect", kernel)
+    return True
+
+
+def _register_kernel(name: str, key: str, kernel: Callable[..., Any]) -> None:
+    namespace, _, base = name.partition("::")
+    library = torch.library.Library(namespace, "IMPL")
+    library.impl(base, kernel, key, with_keyset=True)
+    _libraries.append(library)
+
+
+_libraries: list[object] = []  # a library takes its kernels with it when it is collected
 
 
 # A module's call, and its forward hooks.
@@ -153,11 +300,14 @@ def wrap_recomputation(
 
 
 def running_autograd_functions() -> list[object]:
-    """The `ctx` of each `autograd.Function` whose forward is running; its class if it has none."""
+    """The `ctx` of each `autograd.Function` whose forward is running; its class if it has none.
+
+    A compiled graph runs as one too. It is left out, because its backward is already traced.
+    """
     found: list[object] = []
     frame = inspect.currentframe()
     while frame is not None and (caller := frame.f_back) is not None:
-        if caller.f_code is _FUNCTION_APPLY:
+        if caller.f_code is _FUNCTION_APPLY and not hasattr(caller.f_locals["cls"], "_aot_id"):
             found.append(_ctx_of(frame) or caller.f_locals["cls"])
         frame = caller
     return found

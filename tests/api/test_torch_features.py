@@ -1,12 +1,20 @@
 """The ops under the parts of torch that a training loop uses."""
 
+import io
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import packattn
 from packattn import Layout
 from packattn.arguments import build_call
+from packattn.layout import segments_of
 from tests.skips import needs
 
 OFFSETS = [0, 3, 3, 9]
@@ -136,8 +144,150 @@ def test_the_reference_is_torchs_attention_on_each_document():
     torch.testing.assert_close(packattn.reference_attention(q, k, v, OFFSETS), expected)
 
 
-def test_vmap():
-    q, k, v = (x.detach() for x in inputs())
-    batch = torch.stack([q, -q])
-    found = torch.vmap(lambda q: packattn.attention(q, k, v, OFFSETS))(batch)
-    torch.testing.assert_close(found[1], packattn.attention(-q, k, v, OFFSETS))
+LAYOUTS = {
+    "documents": Layout.from_cu_seqlens(OFFSETS),
+    "padding": Layout.from_segment_ids([1, 1, 0, 2, 2, 2, 3, 3, 3, 3]),
+    "prefixes": Layout.from_groups([(3, [2, 4])]),
+}
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def of_q(layout, **options):
+    _, k, v = inputs()
+    return partial(packattn.attention, k=k, v=v, cu_seqlens=layout, **options)
+
+
+@each_layout
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda q: torch.vmap(f)(torch.stack([q, -q])),
+        lambda f: torch.func.grad(lambda q: f(q).sin().sum()),
+        lambda f: torch.func.jacrev(lambda q: f(q).sum((1, 2))),
+        lambda f: (
+            lambda q: torch.vmap(torch.func.grad(lambda x: f(x).sin().sum()), 3)(
+                torch.stack([q, -q], 3)
+            )
+        ),
+    ],
+    ids=["vmap", "grad", "jacrev", "per-sample gradients"],
+)
+def test_torch_func(layout, transform):
+    found, expected = (
+        transform(of_q(layout, backend=backend, sinks=torch.ones(4)))(inputs()[0])
+        for backend in ("auto", "reference")
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_autograd_outside_torch_func_still_sees_the_call():
+    q, k, v = inputs()
+    out, _ = torch.func.vjp(lambda x: packattn.attention(x, k, v, OFFSETS), q)
+    torch.testing.assert_close(
+        with_gradients(out, [q, k]), with_gradients(packattn.attention(q, k, v, OFFSETS), [q, k])
+    )
+    gradient = torch.func.grad(lambda x: packattn.attention(x, k, v, OFFSETS).sin().sum())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda x: gradient(x).square().sum())(q)
+
+
+def dual(function, q):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(q, q))).tangent
+
+
+def dual_cotangent(function, q):
+    out = function(q)
+    return dual(lambda d_out: torch.autograd.grad(out, q, d_out)[0], q.detach())
+
+
+@each_layout
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        dual,
+        dual_cotangent,
+        lambda f, q: torch.func.jvp(f, (q,), (q,))[1],
+        lambda f, q: torch.func.hessian(lambda scale: f(q * scale).sin().sum())(torch.ones(())),
+    ],
+    ids=["dual", "dual cotangent", "jvp", "hessian"],
+)
+def test_forward_mode_is_refused_and_the_reference_has_it(layout, differentiate):
+    with pytest.raises(NotImplementedError, match=r"forward-mode.*backend='reference'"):
+        differentiate(of_q(layout), inputs()[0])
+    assert differentiate(of_q(layout, backend="reference"), inputs()[0]).any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_call_with_no_tangent_runs_in_forward_mode():
+    q = inputs()[0].detach()
+    _, tangent = torch.func.jvp(lambda x: x * of_q(OFFSETS)(q), (q,), (torch.ones_like(q),))
+    torch.testing.assert_close(tangent, of_q(OFFSETS)(q))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_torchscript_tracing_is_refused():
+    with pytest.raises(RuntimeError, match=r"Use torch\.export"):
+        torch.jit.trace(lambda q, offsets: of_q(offsets)(q), (inputs()[0], torch.tensor(OFFSETS)))
+
+
+class WithPositions(torch.nn.Module):
+    def forward(self, q, k, v, layout):
+        return packattn.attention(q + layout.position_ids(len(q))[:, None, None], k, v, layout)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("documents", Layout.from_lengths([5, 1, 4])),
+        ("padding", Layout.from_segment_ids([1, 0, 0, 2, 3, 3, 3, 3, 3, 3])),
+        ("prefixes", Layout.from_groups([(2, [5, 1])])),
+    ],
+)
+def test_a_layout_is_an_input_of_an_exported_program(name, other):
+    leaves, file = [x.detach() for x in inputs()], io.BytesIO()
+    program = torch.export.export(WithPositions(), (*leaves, LAYOUTS[name]))
+    program.example_inputs = None  # pytest fails on torch's malformed log line about unpickling
+    torch.export.save(program, file)
+    loaded = torch.export.load(file).module()
+    torch.testing.assert_close(loaded(*leaves, other), WithPositions()(*leaves, other))
+
+
+def test_a_layout_that_is_rebuilt_from_its_own_tensors_stays_checked():
+    layout = Layout.from_lengths([4, 6])
+    of_q(layout)(inputs()[0])
+    assert segments_of(tree_map(lambda x: x, layout)).checked_sizes == {(10, 10)}
+    with pytest.raises(ValueError, match="must not pass the number of tokens"):
+        of_q(tree_map_only(torch.Tensor, lambda x: x * 2, layout))(inputs()[0])
+
+
+@pytest.mark.parametrize("fake_inputs", [True, False])
+def test_fake_tensors_do_not_use_up_a_layouts_check(fake_inputs):
+    layout, leaves = Layout.from_lengths([4, 8]), inputs()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        packattn.attention(*(inputs() if fake_inputs else leaves), layout)
+    with pytest.raises(ValueError, match="must not pass the number of tokens, 10"):
+        packattn.attention(*leaves, layout)
+
+
+def test_a_dtensor_is_refused_by_name():
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+
+    q, k, v = inputs()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        shared = partial(DTensor.from_local, device_mesh=mesh, placements=[Replicate()])
+        with pytest.raises(TypeError, match=r"k is a DTensor.*to_local"):
+            packattn.attention(q, shared(k), v, OFFSETS)
+        with pytest.raises(TypeError, match="sinks is a DTensor"):
+            packattn.attention(q, k, v, OFFSETS, sinks=shared(torch.ones(4)))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_nested_tensor_is_refused_by_name():
+    x = torch.nested.nested_tensor_from_jagged(torch.zeros(9, 2, 8), torch.tensor(OFFSETS))
+    with pytest.raises(TypeError, match="q is a nested tensor"):
+        packattn.attention(x, x, x, OFFSETS)

@@ -110,7 +110,7 @@ def flash_attn_func(
     batch, length, heads, _ = q.shape
     if k.shape[0] != batch:
         raise ValueError(f"k must have the batch size of q, {batch}, got {k.shape[0]}")
-    rows = torch.arange(batch + 1, device=q.device)
+    rows = torch.ops.packattn.row_indices(k.detach())
     out, lse = api.run(
         q, k, v, rows * length, cu_seqlens_k=None if k.shape[1] == length else rows * k.shape[1],
         causal=causal, scale=softmax_scale, window=window_of(window_size), softcap=softcap,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from packattn.packing import columns
 from packattn.packing.examples import IGNORE, Example, positions_of
 from packattn.packing.packer import next_fit
 from packattn.packing.pieces import MAX_CAPACITY, check_choice, check_integer
@@ -24,7 +25,8 @@ class Collator:
 
     An example is a list of token ids, or a mapping with `input_ids`. Its `labels`, `label`,
     `loss_mask`, `completion_mask`, `assistant_masks`, `attention_mask`, `token_type_ids` and
-    `seq_lengths` are honoured. Other columns are left out. No examples give a batch of padding.
+    `seq_lengths` are honoured. Other columns are left out, with an error if models take them as
+    input, and a warning if they are arrays of numbers. No examples give a batch of padding.
 
     Args:
         capacity: The most tokens in a row, and so in a document.
@@ -38,7 +40,10 @@ class Collator:
             have the document before predict. "token" keeps it, for masked language models and
             tagging. "document" gives `labels` of `[documents]`. "auto" is "document" if the
             examples have one label each, and otherwise "next_token".
+        ignore_columns: Columns to leave out unread, with no error or warning.
     """
+
+    _ignored: frozenset[str] = frozenset()  # for a Collator that was pickled without it
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class Collator:
         pad_token_id: int = 0,
         overlong: Literal["error", "truncate"] = "error",
         targets: Targets = "auto",
+        ignore_columns: Iterable[str] = (),
     ) -> None:
         sizes = {"capacity": capacity, "rows": rows, "max_documents": max_documents}
         for name, size in sizes.items():
@@ -63,6 +69,7 @@ class Collator:
         self._capacity, self._rows, self._max_documents = capacity, rows, max_documents
         self._pad_token_id = check_integer(pad_token_id, "pad_token_id", least=0)
         self._overlong, self._targets = overlong, targets
+        self._ignored = columns.check_ignored(ignore_columns)
 
     def __call__(self, examples: Sequence[Any]) -> dict[str, Any]:
         """The batch. Each row's padding is one more document in `cu_seq_lens_q`, as in TRL.
@@ -111,7 +118,7 @@ class Collator:
         return batch
 
     def _read(self, row: Any, name: str) -> Example:
-        example = Example(row, name)
+        example = Example(self._select(row, name) if isinstance(row, Mapping) else row, name)
         longest = max(example.lengths, default=0)
         if self._capacity is None or longest <= self._capacity:
             return example
@@ -129,6 +136,19 @@ class Collator:
             )
         example.keep(slice(self._capacity))
         return example
+
+    def _select(self, row: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        row = {key: value for key, value in row.items() if key not in self._ignored}
+        columns.check_unread(row, name)
+        if self._targets in ("next_token", "token"):
+            return columns.without_document_label(row, name)
+        if self._targets == "auto" and all(row.get(k) is not None for k in ("label", "labels")):
+            warnings.warn(
+                "examples have both label and labels, so labels is left out of the batch. Choose "
+                "with targets or ignore_columns",
+                stacklevel=2,
+            )
+        return row
 
     def _arrange(self, lengths: list[int]) -> list[list[int]]:
         """The lengths in each row."""

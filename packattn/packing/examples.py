@@ -44,6 +44,8 @@ class Example:
         self.lengths = self._lengths()
         if row.get("position_ids") is not None:
             positions = self._integers("position_ids")
+            if real is not None and positions.shape == real.shape:
+                positions = positions[real]
             if not np.array_equal(positions, positions_of(self.lengths)):
                 raise ValueError(
                     f"{name} has position_ids that do not count from 0 in each document. Remove "

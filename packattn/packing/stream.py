@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from packattn.packing import columns
 from packattn.packing.examples import TOKEN_COLUMNS, as_array
 from packattn.packing.packer import Packer
 from packattn.packing.pieces import Overlong, check_choice, check_integer, check_limits
@@ -114,7 +115,7 @@ class PackedStream(IterableDataset[list[Any]]):
                 self._count_loss(index, length, kept)
                 for start in range(0, kept, capacity):
                     stop = min(start + capacity, length)
-                    yield _select(example, slice(start, stop)), stop - start
+                    yield _cut(example, start, stop, index), stop - start
 
     def _count_loss(self, index: int, length: int, kept: int) -> None:
         if kept < length and not self.lost_tokens:
@@ -134,13 +135,34 @@ def _unpadded(example: Any, index: int) -> Any:
     if not isinstance(example, Mapping) or example.get("attention_mask") is None:
         return example
     real = as_array(example["attention_mask"]) != 0
-    return example if real.all() else _select(example, real)
+    return example if real.all() else _select(example, real, index)
 
 
-def _select(example: Any, tokens: Any) -> Any:
+def _cut(example: Any, start: int, stop: int, index: int) -> Any:
     if not isinstance(example, Mapping):
-        return example[tokens]
+        return example[start:stop]
     if example.get("seq_lengths") is not None:
         raise ValueError("an example with seq_lengths is already packed, and cannot be cut")
-    columns = {key: as_array(example[key]) for key in TOKEN_COLUMNS if key in example}
-    return {**example, **{key: value[tokens] for key, value in columns.items() if value.ndim}}
+    if inputs := columns.model_inputs(example):
+        raise ValueError(
+            f"example {index} is over the capacity, and cutting it would not cut its "
+            f"{', '.join(sorted(inputs))} to match. Remove that, or set overlong to 'drop'"
+        )
+    part = _select(example, slice(start, stop), index)
+    if part.get("position_ids") is not None:
+        part["position_ids"] = as_array(part["position_ids"]) - start
+    return part
+
+
+def _select(example: Mapping[str, Any], tokens: Any, index: int) -> dict[str, Any]:
+    """These tokens, in every column that has a number for each token."""
+    part, length = dict(example), len(example["input_ids"])
+    for key, value in example.items():
+        known = key in TOKEN_COLUMNS and as_array(value).ndim > 0
+        if key in ("label", "seq_lengths") or not (known or columns.is_numeric_array(value)):
+            continue
+        if len(value) == length:
+            part[key] = as_array(value)[tokens]
+        elif known:
+            raise ValueError(f"example {index} has {length} input_ids, but {len(value)} {key}")
+    return part

@@ -79,6 +79,11 @@ def test_padding_that_came_with_an_example_is_stripped():
     assert batch["token_type_ids"] == [[0, 1]]
 
 
+def test_positions_that_came_with_padding_are_stripped_too():
+    example = {"input_ids": [0, 7, 8], "attention_mask": [0, 1, 1], "position_ids": [1, 0, 1]}
+    assert plain(Collator()([example])) == plain(Collator()([[7, 8]]))
+
+
 def test_rows_that_are_already_packed():
     packed = Collator()([{"input_ids": [1, 2, 3, 4, 5], "seq_lengths": [2, 3]}])
     assert plain(packed) == plain(Collator()([[1, 2], [3, 4, 5]]))

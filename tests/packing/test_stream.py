@@ -62,6 +62,36 @@ def test_splitting_cuts_every_column():
     assert [Collator()(pack)["labels"].tolist() for pack in stream] == [[[-100] * 3], [[-100, 5]]]
 
 
+def test_a_column_of_the_users_is_unpadded_and_cut_with_the_ids():
+    example = {
+        "input_ids": [0, 1, 2, 3],
+        "attention_mask": [0, 1, 1, 1],
+        "position_ids": [0, 0, 1, 2],
+        "advantages": [0.0, 0.5, 1.5, 2.5],
+    }
+    parts = [
+        part for (part,) in PackedStream([example], 2, overlong="split", algorithm="sequential")
+    ]
+    assert [part["advantages"].tolist() for part in parts] == [[0.5, 1.5], [2.5]]
+    assert [part["position_ids"].tolist() for part in parts] == [[0, 1], [0]]
+
+
+def test_padding_takes_no_room():
+    padded = {"input_ids": [1, 2, 3] + [0] * 29, "attention_mask": [1] * 3 + [0] * 29}
+    assert [len(pack) for pack in PackedStream([padded] * 3, 9)] == [3]
+    (pack,) = PackedStream([padded | {"seq_lengths": [1, 2]}], 9)
+    assert Collator()(pack)["cu_seq_lens_q"].tolist() == [0, 1, 3]
+
+
+def test_images_reach_the_collator_and_are_never_cut_from_their_tokens():
+    example = {"input_ids": [1, 2, 3], "pixel_values": [[0.5]]}
+    (pack,) = PackedStream([example], 4)
+    with pytest.raises(ValueError, match="has pixel_values"):
+        Collator()(pack)
+    with pytest.raises(ValueError, match="would not cut its pixel_values"):
+        list(PackedStream([example], 2, overlong="split"))
+
+
 def test_losses_are_never_silent():
     with pytest.raises(ValueError, match="example 1 has 5 tokens"):
         list(PackedStream(numbered([2, 5]), 4))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from packattn.layout import Layout, segments_of
 from packattn.offsets import require
+from packattn.packing import shifted
 from packattn.packing.pieces import check_choice
 
 
@@ -26,7 +27,8 @@ def pool(
     Args:
         values: `[rows, length, ...]` or `[tokens, ...]`, to match `seq_idx`.
         seq_idx: Each token's document, and -1 in padding, as `Collator` gives it. With a `Layout`,
-            `values` is `[tokens, ...]` and the result has an entry for each segment.
+            `values` is `[tokens, ...]` and the result has an entry for each segment. A shared
+            prefix is one, and each of its responses another.
         how: Sums and means add in at least float32, and are returned in the dtype of `values`.
         documents: The size of the result. The default is to end with the last document that has a
             token, which on a GPU takes a sync.
@@ -35,6 +37,8 @@ def pool(
     if isinstance(seq_idx, Layout):
         layout = seq_idx.to(values.device)
         layout.position_ids(len(values))  # checks that it fits
+        if segments_of(layout).prefixes is not None and values.ndim == 1:
+            shifted.check(values, layout)
         segment, _, real = segments_of(layout).locate_tokens(len(values))
         seq_idx = torch.where(real, segment, -1)
         documents = len(layout.lengths) if documents is None else documents

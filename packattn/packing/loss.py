@@ -10,6 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn.layout import Layout, segments_of
+from packattn.packing import shifted
 from packattn.packing.examples import IGNORE
 from packattn.packing.pieces import check_choice
 
@@ -17,11 +19,17 @@ Average: TypeAlias = Literal["token", "document"]
 Batch: TypeAlias = Mapping[str, Any]
 
 
-def token_losses(logits: Tensor, labels: Tensor, *, shift: bool = True) -> Tensor:
+def token_losses(
+    logits: Tensor, labels: Tensor, *, shift: bool = True, layout: Layout | None = None
+) -> Tensor:
     """The cross entropy of each label, in at least float32, and 0 where the label is -100.
 
     With `shift`, the logits at one token predict the label of the next. The result always lines up
     with `labels`.
+
+    Shared prefixes need `layout`, so that each response's first label is predicted by its prefix's
+    last token. It also makes padding and each document's first token no target. A layout on a GPU
+    takes a sync.
     """
     if logits.shape[:-1] != labels.shape:
         raise ValueError(
@@ -29,11 +37,41 @@ def token_losses(logits: Tensor, labels: Tensor, *, shift: bool = True) -> Tenso
             f"got {list(logits.shape)}"
         )
     labels = labels.to(logits.device)
-    if shift:  # moving the labels, not the logits, saves a copy of the logits
-        labels = F.pad(labels[..., 1:], (0, 1), value=IGNORE)
+    if not shift:
+        if layout is not None:
+            raise ValueError("layout says which token predicts each label, so it needs shift=True")
+        return _cross_entropy(logits, labels)
+    if layout is None:
+        return shifted.mark(_next_token_losses(logits, labels))
+
+    labels = _without_first_tokens(labels, layout)
+    sources, targets = layout.target_indices()
+    apart = sources != targets - 1  # the first token of each response but a group's first
+    sources, targets = (index[apart].to(logits.device) for index in (sources, targets))
+    logits, flat = logits.flatten(0, -2), labels.flatten()
+    losses = _next_token_losses(logits, flat.index_fill(0, targets, IGNORE))
+    if len(targets):
+        losses = losses.index_copy(0, targets, _cross_entropy(logits[sources], flat[targets]))
+    return losses.view(labels.shape)
+
+
+def _next_token_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """Moving the labels, not the logits, saves a copy of the logits."""
+    return _cross_entropy(logits, F.pad(labels[..., 1:], (0, 1), value=IGNORE)).roll(1, -1)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     losses = F.cross_entropy(wide, labels.flatten(), ignore_index=IGNORE, reduction="none")
-    return losses.view(labels.shape).roll(1, -1) if shift else losses.view(labels.shape)
+    return losses.view(labels.shape)
+
+
+def _without_first_tokens(labels: Tensor, layout: Layout) -> Tensor:
+    """Padding has position 0 too."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
+    positions = layout.position_ids(labels.numel()).view(labels.shape)
+    return labels.masked_fill(positions.to(labels.device) == 0, IGNORE)
 
 
 class StepLoss:
@@ -45,6 +83,7 @@ class StepLoss:
 
     Args:
         batches: All of this rank's batches for the step, from `Collator` or `split_batch`.
+            One with shared prefixes holds its `Layout` as "layout".
         average: "token" weighs every target alike. "document" takes each document's mean, and then
             the mean over the documents that have a target.
         shift: False for labels that the logits at the same token predict.
@@ -83,7 +122,8 @@ class StepLoss:
         `logits` is `[rows, length, classes]`, or `[documents, classes]` for labels of documents.
         """
         labels, shift = self._labels(batch)
-        losses = token_losses(logits, labels, shift=shift)
+        layout = _shared_prefixes(batch) if shift else None
+        losses = token_losses(logits, labels, shift=shift, layout=layout)
         return (losses * self.weights(batch).to(losses)).sum()
 
     def weights(self, batch: Batch) -> Tensor:
@@ -98,7 +138,9 @@ class StepLoss:
         targets = labels != IGNORE
         if _of_documents(batch):
             return (targets.flatten(1).any(1) if labels.ndim > 1 else targets).to(precise)
-        if shift:
+        if shift and (layout := _shared_prefixes(batch)) is not None:
+            targets = _without_first_tokens(labels, layout) != IGNORE
+        elif shift:
             targets[..., 0] = False
         if self._average == "token":
             return targets.to(precise)
@@ -125,6 +167,12 @@ def targets_in_document(targets: Tensor, seq_idx: Tensor) -> Tensor:
     document = starts.flatten().cumsum(0) - 1
     counts = torch.zeros_like(document).index_add(0, document, targets.flatten().long())
     return counts[document].view(targets.shape)
+
+
+def _shared_prefixes(batch: Batch) -> Layout | None:
+    layout = batch.get("layout")
+    is_shared = isinstance(layout, Layout) and segments_of(layout).prefixes is not None
+    return layout if is_shared else None
 
 
 def _of_documents(batch: Batch) -> bool:

@@ -168,3 +168,65 @@ def test_bad_input_is_named():
         pool(torch.zeros(3), batch["seq_idx"], "sum")
     with pytest.raises(ValueError, match="below documents=1"):
         pool(torch.zeros(2), torch.tensor([0, 1]), "sum", documents=1)
+
+
+class TestSharedPrefixes:
+    @staticmethod
+    def run(groups):
+        """The layout, its ids and logits, and each response's losses behind its own prefix."""
+        model, layout = Model(), packattn.Layout.from_groups(groups)
+        ids = torch.randint(11, layout.position_ids().shape)
+        parts, alone = iter(ids.split(layout.lengths.tolist())), []
+        for _, responses in groups:
+            prefix = next(parts)
+            for part in [prefix[:0], *(next(parts) for _ in responses)]:
+                whole = torch.cat([prefix, part])
+                logits = model(whole, torch.arange(len(whole)), [0, len(whole)])
+                alone.append(F.cross_entropy(logits[:-1], whole[1:], reduction="sum"))
+            alone[-len(responses) :] = [
+                each - alone[-len(responses) - 1] for each in alone[-len(responses) :]
+            ]
+        return model, layout, ids, model(ids, layout.position_ids(), layout), torch.stack(alone)
+
+    @pytest.mark.parametrize(
+        "groups", [[(2, [1, 2])], [(3, [2, 0, 4]), (0, [3, 2]), (1, [1]), (4, [0, 1, 1])]]
+    )
+    def test_each_response_is_scored_from_its_prefix(self, groups):
+        model, layout, ids, logits, alone = self.run(groups)
+        sums = pool(token_losses(logits, ids, layout=layout), layout, "sum")
+        batch = {"labels": ids, "layout": layout}
+        mean = StepLoss([batch])(logits, batch)
+        torch.testing.assert_close(sums, alone)
+        torch.testing.assert_close(mean, alone.sum() / len(layout.target_indices()[1]))
+        found, expected = (
+            torch.autograd.grad(x.square().sum(), model.tokens.weight) for x in (sums, alone)
+        )
+        torch.testing.assert_close(found, expected)
+
+    def test_losses_that_went_by_the_row_are_refused(self):
+        _, layout, ids, logits, _ = self.run([(2, [1, 2])])
+        with torch.inference_mode():
+            inferred = token_losses(logits[None], ids[None])[0]
+        losses = token_losses(logits, ids)
+        for wrong in losses, inferred, (-losses * (ids >= 0)).float():
+            with pytest.raises(ValueError, match="Give token_losses layout=layout"):
+                pool(wrong, layout, "sum")
+
+    @pytest.mark.parametrize("grad", [True, False])
+    def test_those_that_are_right_without_the_layout_are_not(self, grad):
+        _, layout, ids, logits, alone = self.run([(2, [1, 2])])
+        first = F.cross_entropy(logits[1], ids[3])
+        with torch.set_grad_enabled(grad):
+            corrected = token_losses(logits, ids)
+            corrected[3] = first
+            masked = token_losses(logits, ids.index_fill(0, torch.tensor(3), -100))
+            torch.testing.assert_close(pool(corrected, layout, "sum"), alone)
+            torch.testing.assert_close(pool(masked, layout, "sum")[2], alone[2] - first)
+
+    def test_a_layout_ends_the_targets_at_each_document_and_row(self):
+        layout = packattn.Layout.from_segment_ids([[1, 1, 2, 2], [1, 1, 1, 0]])
+        logits, labels = torch.zeros(2, 4, 5), torch.ones(2, 4, dtype=torch.int64)
+        losses = token_losses(logits, labels, layout=layout)
+        torch.testing.assert_close(losses, torch.tensor([[0, 1, 0, 1], [0, 1, 1, 0]]) * math.log(5))
+        with pytest.raises(ValueError, match="needs shift=True"):
+            token_losses(logits, labels, shift=False, layout=layout)

@@ -126,11 +126,12 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         if path.resolve().is_relative_to(out.resolve()):
             raise ValueError(f"--out {out} is replaced whole, so {path} must lie outside it")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        from packattn.packing.files.parquet import is_output
+        from packattn.packing.files.parquet import foreign_files
 
-        if not out.is_dir() or not all(map(is_output, out.iterdir())):
+        if foreign := (foreign_files(out) if out.is_dir() else [out]):
             raise ValueError(
-                f"{out} holds something other than earlier packs; choose another --out"
+                f"{out} holds something other than earlier packs, {foreign[0].name}; move it, or "
+                "choose another --out"
             )
         if not arguments.overwrite:
             raise ValueError(f"{out} holds earlier packs; --overwrite replaces them")

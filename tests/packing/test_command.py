@@ -192,6 +192,24 @@ def test_nothing_is_overwritten_unasked(report, tmp_path):
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("name", "derive"),
+    [
+        ("sample.parquet", lambda table: table[:1]),
+        ("test-00000-of-00001.parquet", lambda table: table[:1]),
+        ("train-00001-of-00002.parquet", lambda table: table[:1]),
+        ("train-00000-of-00001.parquet", lambda table: table.append_column("score", table[0])),
+    ],
+)
+def test_a_file_derived_from_the_packs_is_not_overwritten(report, name, derive):
+    report("data.jsonl", "--out", "out")
+    derived = derive(pq.read_table("out"))
+    assert b"packattn" in derived.schema.metadata
+    pq.write_table(derived, f"out/{name}")
+    assert "other than earlier packs" in report("data.jsonl", "--out", "out", "--overwrite")
+    assert pq.read_table(f"out/{name}").equals(derived)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_things_as_they_were(report, monkeypatch, number):
     report("data.jsonl", "--out", "out")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ FORMAT_VERSION = 1
 
 _GROUP_TOKENS = 1 << 20
 _GROUPS_IN_A_FILE = 128
+_NAME = re.compile(r"train-\d{5,}-of-(?P<files>\d{5,})\.parquet")
 _COLUMNS = {
     "input_ids": pa.int32(),
     "labels": pa.int32(),
@@ -46,12 +48,24 @@ def write_parquet(
                 advance(len(table))
 
 
-def is_output(path: Path) -> bool:
-    """Whether `write_parquet` made this file."""
+def foreign_files(folder: Path) -> list[Path]:
+    """What `folder` holds besides the files of one call of `write_parquet`.
+
+    The metadata alone proves nothing, since Arrow copies it into every file derived from ours.
+    """
+    paths = sorted(folder.iterdir())
+    names = {path: _NAME.fullmatch(path.name) for path in paths}
+    files = {path: int(name["files"]) for path, name in names.items() if name and _is_packs(path)}
+    # Of two sets of shards, nothing tells which is ours.
+    return [path for path in paths if path not in files or len(set(files.values())) > 1]
+
+
+def _is_packs(path: Path) -> bool:
     try:
-        return path.is_file() and b"packattn" in (pq.read_schema(path).metadata or {})
+        schema = pq.read_schema(path) if path.is_file() else pa.schema([])
     except pa.ArrowException:
         return False
+    return b"packattn" in (schema.metadata or {}) and schema.names == list(_COLUMNS)
 
 
 def _tables(corpus: Corpus, packs: Packs, groups: list[range], schema: Any) -> Iterator[Any]:

@@ -5,13 +5,31 @@ implementations.py       the names of the attention, which carry `backend` and `
 forward.py               what runs before and after one call of a packattn model
 model_call.py            the record of that call, which the mask and attention functions read
 batch.py                 finds the documents in the call's arguments
-cache.py                 when a KV cache may be used
-quirks.py                models that need a refusal or a correction
-refusals.py              the error for what packattn cannot run correctly
+nesting.py               whether an inner model has the outer one's documents
+callers.py               the wrappers and heads around a model, read from the stack
+outputs.py               reads and changes a model's output
 masks.py                 the mask function: hands each layer the documents, in place of a mask
 attention.py             the attention function
+refusals.py              the error for what packattn cannot run correctly
+
+heads.py                 heads, their labels and their outputs
+positions.py             positions, and RoPE that goes by the longest document
+aux_loss.py              keeps padding out of a load-balancing loss
+adapters.py              PEFT's methods
+cache.py                 when a KV cache may be used
+quirks.py                layers that mix tokens outside attention
+checked.txt              the model types that the sweep found right
+
 trainer.py               `PackedTrainer`
+trainer_arguments.py     which of `Trainer`'s arguments it honours, refuses or warns of
+trainer_data.py          its data sets' columns and lengths
+trainer_loss.py          one batch's part of a step's loss
+trainer_liger.py         weights in Liger's fused loss
+trainer_noise.py         NEFTune, by document
+trainer_resume.py        the sampler's place in a checkpoint
+
 transformers_private.py  the private details of transformers that the others depend on
+peft_private.py          the same for PEFT
 hooks.py                 two names that old pickles refer to
 """
 

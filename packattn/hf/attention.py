@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from packattn import api, parallel, torch_private
 from packattn.hf import model_call
 from packattn.hf.masks import PackedMask
-from packattn.hf.refusals import refuse
+from packattn.hf.refusals import UNSEEN_CALL, refuse
+
+# The user's `deterministic` goes down to the layers under this name, apart from the model's own.
+DETERMINISTIC = "packattn_deterministic"
 
 # Models pass their own keywords down to every layer. These either do not affect attention, or were
 # read when the model was called. Any other is refused.
@@ -31,10 +34,12 @@ def with_options(*, backend: str, deterministic: bool) -> Callable[..., tuple[Te
     """The function to register for one of packattn's `attn_implementation` names."""
 
     def attention_function(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        # transformers passes this keyword on for flash-attn. True is honoured. False changes
-        # nothing, because ModernBERT passes it when the user has made no choice.
+        chosen = kwargs.pop(DETERMINISTIC, None)
+        # A model's own False changes nothing: ModernBERT passes it when the user made no choice.
         demanded = bool(kwargs.pop("deterministic", False))
         choices = {"backend": backend, "deterministic": deterministic or demanded}
+        if chosen is not None:
+            choices["deterministic"] = chosen
         return _attend(choices, *args, **kwargs), None
 
     return attention_function
@@ -91,6 +96,8 @@ def _attend_documents(
     layout, real = mask.documents.layout, mask.documents.real_indices
     window = None if mask.window is None else (mask.window, mask.window)
     options = options | {"causal": mask.causal, "window": window}
+    if mask.deterministic is not None:  # some models pass no keywords to their layers
+        options["deterministic"] = mask.deterministic
     if isinstance(layout, parallel.SplitLayout):
         out: Tensor = parallel.attention(q[0], k[0], v[0], layout, **options)
         return out[None]
@@ -158,12 +165,10 @@ def _check_rows_are_whole(module: nn.Module, mask: Tensor | None) -> None:
     """A layer that got no `PackedMask` cannot keep documents apart, so a row must hold just one."""
     call = model_call.current()
     if call is None:
-        if not torch_private.in_backward():  # a checkpointed layer was checked in its forward
-            raise refuse(
-                module,
-                "the model's arguments were not seen, so its boundaries are unknown. Call "
-                "model(...), not model.forward(...) or a single layer",
-            )
+        # A checkpointed layer was checked in its forward. A whole model that first runs in the
+        # backward was not, and `make_mask` has refused it.
+        if not torch_private.in_backward():
+            raise refuse(module, UNSEEN_CALL)
     elif call.documents is not None and call.covers(getattr(module, "config", None)):
         if mask is not None:
             raise refuse(call.model, "it builds an attention mask of its own")

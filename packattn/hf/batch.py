@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +25,15 @@ class ModelArguments(dict[str, Any]):
     """The arguments of a model call by name, however they were passed."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._names = parameter_names(model.__class__)[: len(args)]
+        self._declared = parameter_names(model.__class__)
+        self._names = self._declared[: len(args)]
         self._args, self._kwargs = args, kwargs
         super().__init__(zip(self._names, args, strict=False), **kwargs)
+
+    @property
+    def extra_keywords(self) -> set[str]:
+        """Those that `forward` does not name, and passes on to its layers."""
+        return self._kwargs.keys() - self._declared
 
     @property
     def tokens(self) -> Tensor | None:
@@ -35,12 +41,12 @@ class ModelArguments(dict[str, Any]):
         return self.get("inputs_embeds") if ids is None else ids
 
     def replace(
-        self, changes: dict[str, Any], *, without: str
+        self, changes: dict[str, Any], *, without: Collection[str]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """`(args, kwargs)` as they were passed, but with `changes` and less one keyword."""
+        """`(args, kwargs)` as they were passed, but with `changes` and less some keywords."""
         args = [changes.get(name, self[name]) for name in self._names]
         kwargs = self._kwargs | {name: x for name, x in changes.items() if name not in self._names}
-        kwargs.pop(without, None)
+        kwargs = {name: x for name, x in kwargs.items() if name not in without}
         return (*args, *self._args[len(args) :]), kwargs
 
 
@@ -55,6 +61,13 @@ def parameter_names(model_class: Any) -> tuple[str, ...]:
     return tuple(parameter.name for parameter in parameters if parameter.kind in named)
 
 
+@functools.cache
+def accepts(model_class: Any, name: str) -> bool:
+    """Whether `forward` can be given this keyword."""
+    parameters = inspect.signature(model_class.forward).parameters
+    return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
 class BatchDocuments(NamedTuple):
     """Where the documents of a `[rows, length]` batch lie."""
 
@@ -64,13 +77,50 @@ class BatchDocuments(NamedTuple):
     # Set if padding lies inside a document. The layout then covers only these of the flat tokens.
     real_indices: Tensor | None = None
 
+    @property
+    def whole_layout(self) -> Layout:
+        """Over all ranks, if the pack is split."""
+        return self.layout.layout if isinstance(self.layout, SplitLayout) else self.layout
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return segments_of(self.whole_layout).prefixes is not None
+
+    @property
+    def is_split(self) -> bool:
+        return isinstance(self.layout, SplitLayout) and len(self.layout.sizes) > 1
+
+    def whole_length(self, length: int) -> int:
+        """Of a row, over all ranks."""
+        return sum(self.layout.sizes) if isinstance(self.layout, SplitLayout) else length
+
+    def several_in_a_row(self, rows: int, length: int) -> bool:
+        """Whether some row is not just one document and its padding. It syncs, unlike `packed`."""
+        if self.is_split or self.shares_prefixes:
+            return True
+        return bool((self._starts(rows, length).sum(1) > 1).any())
+
+    def number(self, rows: int, length: int) -> int:
+        """How many documents there are. It syncs."""
+        return int(self._starts(rows, length).sum())
+
+    def _starts(self, rows: int, length: int) -> Tensor:
+        return self.real_tokens(rows, length) & (self.position_ids(rows, length) == 0)
+
     def position_ids(self, rows: int, length: int) -> Tensor:
+        return self._spread(self.whole_layout.position_ids, rows, length)
+
+    def real_tokens(self, rows: int, length: int) -> Tensor:
+        segments = segments_of(self.whole_layout)
+        return self._spread(lambda tokens: segments.locate_tokens(tokens)[2], rows, length)
+
+    def _spread(self, values_of: Callable[[int], Tensor], rows: int, length: int) -> Tensor:
+        """From a value for each of the layout's tokens to `[rows, length]`."""
         if isinstance(self.layout, SplitLayout):
-            whole = self.layout.layout.position_ids(sum(self.layout.sizes))
-            return self.layout.shard(whole)[None]
+            return self.layout.shard(values_of(sum(self.layout.sizes)))[None]
         if self.real_indices is None:
-            return self.layout.position_ids(rows * length).view(rows, length)
-        real = self.layout.position_ids(len(self.real_indices))
+            return values_of(rows * length).view(rows, length)
+        real = values_of(len(self.real_indices))
         return real.new_zeros(rows * length).index_copy(0, self.real_indices, real).view(rows, -1)
 
 
@@ -87,9 +137,9 @@ def find_documents(
         layout = _from_cu_seqlens(arguments, seq_idx, shape, device)
         if mask is None:
             return BatchDocuments(layout, packed=True)
-        tokens = torch.arange(rows * length, device=device, dtype=torch.int32)
-        segments = torch.searchsorted(segments_of(layout).cu_seqlens, tokens, right=True)
-        return _from_tokens(mask, segments.view(shape), None)._replace(packed=True)
+        segments, _, real = segments_of(layout).locate_tokens(rows * length)
+        seq_idx = torch.where(real, segments, -1).view(shape)
+        return _from_tokens(mask, seq_idx, None)._replace(packed=True)
     if arguments.get("cu_seq_lens_k") is not None:
         raise ValueError("cu_seq_lens_k was given without cu_seq_lens_q")
 
@@ -100,6 +150,29 @@ def find_documents(
     if mask is None:
         mask = torch.ones(shape, dtype=torch.bool, device=device)
     return _from_tokens(mask, seq_idx, positions)
+
+
+def gives_boundaries(arguments: Mapping[str, Any]) -> bool:
+    """Whether there is an argument that has no other use."""
+    return any(arguments.get(name) is not None for name in ("layout", "cu_seq_lens_q", "seq_idx"))
+
+
+def shows_several_documents(arguments: Mapping[str, Any], length: int) -> bool:
+    """Whether the mask and positions do, in a row of `length` new tokens."""
+    positions, mask = text_positions(arguments), arguments.get("attention_mask")
+    mask = None if mask is None else mask[:, -length:]  # the rest is a cache's
+    if (given := positions if mask is None else mask) is None:
+        return False
+    new_tokens = {"position_ids": positions, "attention_mask": mask}
+    return find_documents(new_tokens, (len(given), length), given.device).packed
+
+
+def is_packed(arguments: ModelArguments) -> bool:
+    if gives_boundaries(arguments):
+        return True
+    if (tokens := arguments.tokens) is None or is_prepared_mask(arguments.get("attention_mask")):
+        return False
+    return shows_several_documents(arguments, tokens.shape[1])
 
 
 def is_prepared_mask(mask: Any) -> bool:

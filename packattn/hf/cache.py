@@ -33,8 +33,8 @@ def refuse_packed(model: Any, arguments: Mapping[str, Any], length: int) -> None
     cache = find(arguments)
     if (
         (getattr(cache, _PACKED, False) and cache.get_seq_length() > 0)
-        or any(arguments.get(name) is not None for name in ("layout", "cu_seq_lens_q", "seq_idx"))
-        or (length > 1 and _positions_restart(arguments, length))
+        or batch.gives_boundaries(arguments)
+        or (length > 1 and _has_several_documents(arguments, length))
     ):
         raise refuse(model, "packed documents cannot continue from a cache, or fill a static one")
 
@@ -47,16 +47,12 @@ def mark_packed(output: Any) -> None:
                 setattr(value, _PACKED, True)
 
 
-def _positions_restart(arguments: Mapping[str, Any], length: int) -> bool:
-    positions, mask = batch.text_positions(arguments), arguments.get("attention_mask")
-    if positions is None:
+def _has_several_documents(arguments: Mapping[str, Any], length: int) -> bool:
+    if not batch.is_prepared_mask(arguments.get("attention_mask")):
+        return batch.shows_several_documents(arguments, length)
+    if (positions := batch.text_positions(arguments)) is None:
         return False
-    if batch.is_prepared_mask(mask):
-        # Padding is unknown here. Only a second document makes positions rise, break, and rise.
-        rises = positions.diff() == 1
-        breaks = (rises.cumsum(-1) > 0) & ~rises
-        return bool((breaks[:, :-1] & rises[:, 1:]).any())
-    mask = None if mask is None else mask[:, -length:]  # the rest is the cache's
-    shape = len(positions if mask is None else mask), length
-    new_tokens = {"position_ids": positions, "attention_mask": mask}
-    return batch.find_documents(new_tokens, shape, positions.device).packed
+    # Padding is unknown here. Only a second document makes positions rise, break, and rise.
+    rises = positions.diff() == 1
+    breaks = (rises.cumsum(-1) > 0) & ~rises
+    return bool((breaks[:, :-1] & rises[:, 1:]).any())

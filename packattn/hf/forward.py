@@ -12,13 +12,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from packattn import torch_private
-from packattn.hf import batch, cache, model_call, quirks
+from packattn.hf import (
+    adapters,
+    aux_loss,
+    batch,
+    cache,
+    callers,
+    heads,
+    model_call,
+    nesting,
+    positions,
+    quirks,
+)
+from packattn.hf.attention import DETERMINISTIC
 from packattn.hf.batch import BatchDocuments, ModelArguments
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
-from packattn.layout import Layout, segments_of
 
 ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,8 +45,7 @@ def run(
     try:
         args, kwargs = _begin(model, args, kwargs, undo)
         output = function(*args, **kwargs)
-        _after_forward(model, args, output)
-        return output
+        return _after_forward(model, args, output)
     finally:
         _end(undo)
 
@@ -79,85 +90,148 @@ def _before_forward(
     call: ModelCall, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ArgsAndKwargs:
     """Fills in `call`, and returns the arguments that the model is to get."""
+    arguments = ModelArguments(call.model, args, kwargs)
+    call.arguments_read, call.has_labels = True, arguments.get("labels") is not None
+    keep = arguments.get("logits_to_keep")
+    call.keeps_some_logits = isinstance(keep, Tensor) or bool(keep)
+    quirks.refuse_cross_attention(call.model, arguments)
+    changes: dict[str, Any] = {}
+    if _read_documents(call, arguments):
+        changes |= _as_if_alone(call, arguments)
+    call.boundaries = nesting.boundaries_in(arguments | changes)
+    if call.outer is not None:
+        call.deterministic = call.outer.deterministic
+    # A `forward` that names one of these has a use for it. Any other would pass it to its layers.
+    read = {"deterministic"} if call.documents is None else {"deterministic", "layout"}
+    read &= arguments.extra_keywords
+    if "deterministic" in read and (chosen := arguments["deterministic"]) is not None:
+        if not isinstance(chosen, bool):
+            raise TypeError(f"deterministic must be True or False, got {chosen!r}")
+        call.deterministic = changes[DETERMINISTIC] = chosen
+    return arguments.replace(changes, without=read)
+
+
+def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
+    """Sets the call's shape and documents. True if they came from these arguments."""
     model, outer = call.model, call.outer
-    arguments = ModelArguments(model, args, kwargs)
-    call.arguments_read = True
-    quirks.refuse_cross_attention(model, arguments)
     if (tokens := arguments.tokens) is None:  # an image or audio tower
-        return args, kwargs
+        return False
     quirks.check_layers(model)
     if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
         raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
 
     call.shape = _, length = tokens.shape[0], tokens.shape[1]
-    if outer is not None and outer.shape is not None and outer.covers(model.config):
-        if outer.shape == call.shape:
-            call.documents = outer.documents
-            return args, kwargs
-        if outer.documents is not None and outer.documents.packed:
-            raise refuse(outer.model, "it adds or removes tokens, which moves the boundaries")
+    if outer is None:
+        adapters.refuse_packed_prompts(model, arguments)
+    elif outer.shape is not None and outer.covers(model.config):
+        if outer.shape != call.shape:
+            if outer.documents is not None and outer.documents.packed:
+                raise refuse(outer.model, "it adds or removes tokens, which moves the boundaries")
+        elif not nesting.has_own_boundaries(outer, arguments):
+            _take_documents(call, outer, arguments)
+            return False
     if cache.supplies_keys(arguments):
         cache.refuse_packed(model, arguments, length)
-        return args, kwargs
+        return False
     if batch.is_prepared_mask(arguments.get("attention_mask")):
         raise refuse(
             model,
             "a prepared attention_mask may hold any pattern. Give a [rows, length] mask, "
             "position_ids, cu_seq_lens_q or a layout",
         )
+    call.documents = batch.find_documents(arguments, call.shape, tokens.device)
+    return True
 
-    call.documents = documents = batch.find_documents(arguments, call.shape, tokens.device)
+
+def _take_documents(call: ModelCall, outer: ModelCall, arguments: ModelArguments) -> None:
+    """For an inner model that was given the outer one's tokens."""
+    call.documents = documents = outer.documents
+    if documents is None or call.shape is None:
+        return
+    model_call.reopen_for_recomputation(outer)
+    if not documents.packed:
+        return
+    adapters.check_packed(call.model, arguments, documents, call.shape)
+    if heads.has_own_forward(outer.model):
+        positions.refuse_flat_grids(call.model, arguments, documents, call.shape)
+    if heads.inherits_row_head(outer.model):
+        _check_unseen_heads(call.model, documents, call.shape)
+
+
+def _as_if_alone(call: ModelCall, arguments: ModelArguments) -> dict[str, Tensor]:
+    """The arguments to replace, so that each document gets what it would get alone."""
+    model, documents, shape = call.model, call.documents, call.shape
+    assert documents is not None
+    assert shape is not None
+    changes: dict[str, Tensor] = {}
+    mask = arguments.get("attention_mask")
+    # The model can read neither boundaries nor padding from anything but a mask.
+    needs_mask = documents.packed or (documents.padded and arguments.get("seq_idx") is not None)
+    if heads.is_for_rows(model) and needs_mask:
+        heads.check_rows(model, arguments, documents, shape)
+        changes["attention_mask"] = documents.real_tokens(*shape).long()
+    elif heads.may_read_mask(model, arguments) and needs_mask:
+        changes["attention_mask"] = documents.real_tokens(*shape).long()
+    elif documents.packed and mask is not None and mask.dtype != torch.bool:
+        changes["attention_mask"] = (mask != 0).to(mask.dtype)  # it may hold segment ids
     if documents.packed:
-        quirks.check_packed(model, length)
-        _refuse_labels_on_shared_prefixes(model, arguments, documents)
-    changes = _as_if_alone(model, arguments, documents, call.shape)
-    return arguments.replace(changes, without="layout")
+        quirks.warn_if_unchecked(model)
+        heads.check_packed(model, arguments, documents, shape)
+        positions.check_packed(model, arguments, documents, shape)
+        quirks.check_packed(model, arguments, documents, shape)
+        adapters.check_packed(model, arguments, documents, shape)
+        changes |= heads.labels_as_if_alone(model, arguments, documents, shape)
+        _check_unseen_heads(model, documents, shape)
+    changes |= heads.choice_tokens(model, arguments, documents, shape)
+    changes |= positions.as_if_alone(model, arguments, documents, shape)
+    if not batch.accepts(model.__class__, "attention_mask"):
+        changes.pop("attention_mask", None)
+        aux_loss.warn_if_padding_counts(model, arguments, documents, shape)
+    elif aux_loss.is_requested(model, arguments):
+        call.counted_tokens = aux_loss.counted_tokens(model, arguments, documents, shape)
+        changes["attention_mask"] = aux_loss.mask_for(call.counted_tokens)
+    elif call.has_labels and needs_mask and not documents.is_split:
+        call.counted_tokens = documents.real_tokens(*shape)
+    return changes
+
+
+def _check_unseen_heads(model: Any, documents: BatchDocuments, shape: tuple[int, int]) -> None:
+    """For transformers' heads that a wrapper or a subclass has entered by `forward`."""
+    for head, variables in callers.around(model, "forward", PreTrainedModel, "transformers."):
+        names = batch.parameter_names(head.__class__)
+        arguments = {name: variables.get(name) for name in names} | variables.get("kwargs", {})
+        if heads.is_for_rows(head) or heads.inherits_row_head(head):
+            heads.check_rows(head, arguments, documents, shape)
+        heads.check_packed(head, arguments, documents, shape)
+        positions.refuse_flat_grids(head, arguments, documents, shape)
+        adapters.check_packed(head, arguments, documents, shape)
+        heads.labels_as_if_alone(head, arguments, documents, shape, replaceable=False)
+        aux_loss.warn_if_padding_counts(head, arguments, documents, shape)
 
 
 @model_call.never_compiled
-def _after_forward(model: Any, args: tuple[Any, ...], output: Any) -> None:
-    """Finishes the call, unless a copy of this hook already has."""
+def _after_forward(model: Any, args: tuple[Any, ...], output: Any) -> Any:
+    """Finishes the call, unless a copy of this hook already has. Returns the output."""
     if (call := model_call.unfinished(model)) is None:
-        return
+        return output
     call.finished = True
     if not call.arguments_read:
         raise refuse(call.model, "its forward pre-hooks were skipped, so its batch was not read")
     if call.shape is not None and not call.reached_attention():
         raise refuse(call.model, "it never calls transformers' attention interface")
-    if call.documents is not None and call.documents.packed:
+    if call.shape is not None and call.documents is not None and call.documents.packed:
         cache.mark_packed(output)
-
-
-def _refuse_labels_on_shared_prefixes(
-    model: Any, arguments: ModelArguments, documents: BatchDocuments
-) -> None:
-    layout = documents.layout
-    shared = isinstance(layout, Layout) and segments_of(layout).prefixes is not None
-    if shared and arguments.get("labels") is not None:
-        raise refuse(
-            model,
-            "its loss has each token predict the next, which is wrong for shared prefixes. "
-            "Take the loss from the logits, with layout.target_indices()",
-        )
-
-
-def _as_if_alone(
-    model: Any, arguments: ModelArguments, documents: BatchDocuments, shape: tuple[int, int]
-) -> dict[str, Tensor]:
-    """The arguments to replace, so that each document gets the inputs that it would get alone."""
-    changes: dict[str, Tensor] = {}
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    if documents.packed:
-        if positions is None:
-            positions = changes["position_ids"] = documents.position_ids(*shape)
-        if mask is not None and mask.dtype != torch.bool:
-            changes["attention_mask"] = (mask != 0).to(mask.dtype)  # it may hold segment ids
-
-    # A flattening collator gives no mask and no cache, also for a batch of one document.
-    collated = documents.packed or (mask is None and cache.find(arguments) is None)
-    if collated and positions is not None and (first := quirks.first_position(model)):
-        # Collators count from 0. Positions that already count from `first` are left as they are.
-        second_tokens = documents.position_ids(*shape).to(positions.device) == 1
-        from_zero = (second_tokens & (positions == 1)).any() | (positions == 0).all()
-        changes["position_ids"] = positions + from_zero * first
-    return changes
+        if call.outer is None or not heads.reads_only_tokens(call.outer.model):
+            output = heads.check_output(
+                model,
+                output,
+                call.documents,
+                call.shape,
+                has_loss=call.has_labels,
+                keeps_some_logits=call.keeps_some_logits,
+            )
+    if call.shape is not None and call.documents is not None:
+        output = heads.hide_pooled_padding(model, output, call.documents, call.shape)
+    if call.counted_tokens is not None:
+        output = aux_loss.zero_if_empty(output, call.counted_tokens)
+    return output

@@ -1,20 +1,26 @@
 """The model calls that are in progress on this thread.
 
 A record lasts only for the forward. Layers get the documents as an argument, from the mask
-function, so gradient checkpointing recomputes them with the same boundaries.
+function, so gradient checkpointing recomputes them with the same boundaries. Where a checkpoint
+holds more than layers, and builds the mask again, the record is reopened for it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from packattn import torch_private
 from packattn.hf.batch import BatchDocuments
+from packattn.sdpa import checkpoints
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,6 +37,13 @@ class ModelCall:
     arguments_read: bool = False
     shape: tuple[int, int] | None = None  # (rows, length); None for an image or audio tower
     documents: BatchDocuments | None = None  # None for a tower, and when decoding from a cache
+    boundaries: dict[str, Any] = field(default_factory=dict)  # as `forward` gets them
+    counted_tokens: Tensor | None = None  # those in the model's losses, if it has any
+    deterministic: bool | None = None  # the user's keyword, if there was one
+    has_labels: bool = False
+    keeps_some_logits: bool = False
+    checkpoints: list[object] = field(default_factory=list)  # that need not reopen this call
+    reopened: bool = False
     attended: bool = False
     finished: bool = False  # `forward` has returned, though the model's forward hooks may still run
 
@@ -64,10 +77,39 @@ def unfinished(model: Any) -> ModelCall | None:
 
 def begin(model: Any, undo: list[Callable[[], None]]) -> ModelCall:
     """Opens a call, and adds to `undo` what closes it."""
+    if _thread.call is not None and _thread.call.reopened and not torch_private.in_backward():
+        _thread.call = None  # left by a backward that raised
     undo.append(functools.partial(setattr, _thread, "call", _thread.call))
-    holders = (call for call in _open_calls() if _holds(call.model, model))
+    holders = (call for call in _open_calls() if holds(call.model, model))
     _thread.call = call = ModelCall(model, outer=next(holders, None))
+    call.checkpoints = checkpoints.open_regions()
     return call
+
+
+def reopen_for_recomputation(call: ModelCall) -> None:
+    """Makes each checkpoint that began inside `call` run inside it the second time too."""
+    for region in checkpoints.open_regions():
+        if region not in call.checkpoints:
+            call.checkpoints.append(region)
+            twin = replace(call, outer=None, checkpoints=[], reopened=True)
+            try:
+                checkpoints.recompute_within(region, functools.partial(_reopened, twin))
+            except RuntimeError:  # most such regions only offload or compress what is saved
+                warnings.warn(
+                    f"packattn cannot tell whether {region!r} runs a part of "
+                    f"{type(call.model).__name__} again in the backward. If it does, give that "
+                    "part the boundaries as arguments, or use torch.utils.checkpoint",
+                    stacklevel=2,
+                )
+
+
+@contextlib.contextmanager
+def _reopened(call: ModelCall) -> Iterator[None]:
+    before, _thread.call = _thread.call, replace(call, checkpoints=checkpoints.open_regions())
+    try:
+        yield
+    finally:
+        _thread.call = before
 
 
 def note_attention() -> None:
@@ -96,5 +138,5 @@ def _open_calls() -> Iterator[ModelCall]:
         call = call.outer
 
 
-def _holds(outer: Any, model: Any) -> bool:
+def holds(outer: Any, model: Any) -> bool:
     return outer is not model and any(module is model for module in outer.modules())

@@ -1,4 +1,4 @@
-"""Models that would mix documents, or misplace them, outside attention."""
+"""Models that would mix documents outside attention."""
 
 from __future__ import annotations
 
@@ -8,23 +8,31 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from packattn.hf.batch import parameter_names
+from packattn.hf.batch import BatchDocuments
 from packattn.hf.refusals import refuse
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _TOKEN_MIXERS = re.compile(
-    r"Mamba|Rwkv|RWKV|Recurrent|DeltaNet|L(inear|ightning)Attention|ShortConv|LSTM"
+    r"Mamba|Rwkv|RWKV|Recurrent|DeltaNet|L(inear|ightning)Attention|ShortConv|LSTM|RepMixer"
 )
-_ROW_HEADS = re.compile(
-    r"For(SequenceClassification|MultipleChoice|QuestionAnswering|NextSentencePrediction)"
-    r"|DoubleHeads"
-)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d, nn.GroupNorm)
+_PAD = "Pad the batch, with one document in each row and only an attention_mask"
+_CAPACITY = re.compile(r"expert_capacity|capacity_factor")
 
-_passed_check_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+class _RowEffect(NamedTuple):
+    """Something that a layer may compute over all its tokens."""
+
+    description: str
+    only_in_training: bool
+
+
+# The models that passed `check_layers`.
+_row_effects: weakref.WeakKeyDictionary[nn.Module, list[_RowEffect]] = weakref.WeakKeyDictionary()
 
 
 def refuse_cross_attention(model: Any, arguments: Mapping[str, Any]) -> None:
@@ -34,9 +42,10 @@ def refuse_cross_attention(model: Any, arguments: Mapping[str, Any]) -> None:
 
 def check_layers(model: Any) -> None:
     """Refuses layers that mix tokens outside attention, at the first call, packed or not."""
-    if model in _passed_check_layers:
+    if model in _row_effects:
         return
-    for name, module in _text_modules(model, ""):
+    modules = list(_text_modules(model, ""))
+    for name, module in modules:
         wide = isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
         if wide or isinstance(module, nn.RNNBase) or _TOKEN_MIXERS.search(type(module).__name__):
             raise refuse(
@@ -47,43 +56,57 @@ def check_layers(model: Any) -> None:
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _ATTENTION_LAYERS:
         raise refuse(model, f"its {', '.join(sorted(others))} layers are not plain attention")
-    _passed_check_layers.add(model)
+    _row_effects[model] = [effect for name, x in modules if (effect := _row_effect(name, x))]
 
 
-def check_packed(model: Any, length: int) -> None:
-    """Refuses what is wrong only when a row of this length holds several documents."""
-    config = model.config.get_text_config()
-    if _ROW_HEADS.search(type(model).__name__):
+def _row_effect(name: str, module: nn.Module) -> _RowEffect | None:
+    if isinstance(module, _BATCH_NORMS):
+        only_in_training = bool(getattr(module, "track_running_stats", False))
+        return _RowEffect(f"{name} normalises over more than one token", only_in_training)
+    for key, value in vars(module).items():
+        if _CAPACITY.search(key) and isinstance(value, (int, float)) and value > 0:
+            return _RowEffect(f"{name}.{key} makes tokens compete for an expert", False)
+    if vars(module).get("seq_aux"):  # DeepSeek's own code
+        return _RowEffect(f"{name}.seq_aux takes a balancing loss for each row", True)
+    return None
+
+
+def check_packed(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    if getattr(model.config, "trigram_input", False):  # MobileBERT
         raise refuse(
             model,
-            "its head gives one result for a row, and this row holds several documents. Call the "
-            "base model, and take a value for each document with packattn.packing.pool",
+            "trigram_input is a convolution over neighbouring tokens, which crosses from one "
+            f"document into the next. {_PAD}",
         )
-    if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
-        raise refuse(  # Llama 4
+    for effect in _row_effects[model]:
+        if model.training or not effect.only_in_training:
+            warnings.warn(
+                f"{type(model).__name__}'s {effect.description}. Over a packed row, that mixes "
+                "the documents and any padding. Turn it off, or pad the batch",
+                stacklevel=2,
+            )
+            break
+    ids, mask_id = arguments.get("input_ids"), getattr(model.config, "mask_token_id", None)
+    if getattr(model.config, "token_dropout", False) is not True or ids is None or mask_id is None:
+        return
+    alone = not documents.several_in_a_row(*shape) and documents.real_tokens(*shape).all()
+    if not alone and (ids == mask_id).any():  # ESM
+        raise refuse(
             model,
-            "it scales queries by their place in the row, not in the document. Keep rows under "
-            f"{config.floor_scale} tokens",
+            "token_dropout scales a row by its share of mask tokens, not each document by its own. "
+            + _PAD,
         )
-    _warn_if_unchecked(config)
-    if "position_ids" not in parameter_names(model.__class__):
-        raise refuse(model, "it takes no position_ids, so positions cannot restart")
 
 
-def first_position(model: Any) -> int:
-    """The position id of a document's first token. RoBERTa's family starts after the padding id."""
-    embeddings: Any = getattr(model.base_model, "embeddings", None)
-    if hasattr(embeddings, "create_position_ids_from_inputs_embeds"):
-        return int(embeddings.padding_idx) + 1
-    return 0
-
-
-def _warn_if_unchecked(config: Any) -> None:
-    """The checks here cannot see every way of mixing tokens. Only running the model can."""
+def warn_if_unchecked(model: Any) -> None:
+    """For a packed call. Only running a model can show every way in which it mixes tokens."""
+    config = model.config.get_text_config()
     stock = type(config).__module__.startswith("transformers.")
-    if not stock or config.model_type not in _checked_model_types():
+    if not stock or not {config.model_type, model.config.model_type} <= _checked_model_types():
         warnings.warn(
-            f"packattn has not been checked with models of type {config.model_type!r}. Run "
+            f"packattn has not been checked with models of type {model.config.model_type!r}. Run "
             "packattn.verify(model) once, to see that its documents stay apart",
             stacklevel=2,
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -143,3 +144,33 @@ def train_batch_size(trainer: Any) -> int:
     if not hasattr(trainer, "_train_batch_size"):
         raise _changed("`Trainer._train_batch_size` should hold the batch size")
     return int(trainer._train_batch_size)
+
+
+def count_input_tokens_as(trainer_class: Any, real_tokens: Callable[[Any], Any]) -> None:
+    """Has `include_num_input_tokens_seen` count `real_tokens(batch)` in place of the batch."""
+    if (track := getattr(trainer_class, "_track_num_input_tokens", None)) is None:
+        raise _changed("`Trainer._track_num_input_tokens` should count a batch's tokens")
+    trainer_class._track_num_input_tokens = lambda self, batch: track(self, real_tokens(batch))
+
+
+def replace_neftune_hook(trainer: Any, embeddings: Any, hook: Callable[..., Any]) -> None:
+    """`Trainer` then removes this hook when training ends, as it would its own."""
+    if not hasattr(trainer, "neftune_hook_handle"):
+        raise _changed("`Trainer.neftune_hook_handle` should hold the hook that adds the noise")
+    trainer.neftune_hook_handle.remove()
+    trainer.neftune_hook_handle = embeddings.register_forward_hook(hook)
+
+
+@contextlib.contextmanager
+def loss_function_replaced(model: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """The public setter cannot be undone, and would leave `function` in the model's pickles."""
+    own = vars(model).pop("_loss_function", None)
+    try:
+        vars(model)["_loss_function"] = function
+        if model.loss_function is not function:
+            raise _changed("`model.loss_function` should return `model._loss_function`")
+        yield
+    finally:
+        del vars(model)["_loss_function"]
+        if own is not None:
+            model.loss_function = own

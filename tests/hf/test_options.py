@@ -10,7 +10,7 @@ from packattn import api
 from packattn.hf import PackedTrainer, UnsupportedError, implementation
 from packattn.packing import Collator
 from tests.hf import tiny
-from tests.hf.test_models import DOCUMENTS, assert_close, flat
+from tests.hf.test_models import DOCUMENTS, assert_close, flat, pair
 
 CHOSEN = implementation(backend="torch", deterministic=False)
 
@@ -94,9 +94,29 @@ def test_packed_trainer_takes_the_choice(choices, tmp_path):
     assert choices == [("torch", False)] * 4
 
 
-def test_transformers_own_keyword_can_demand_determinism(choices):
-    tiny.model("llama", CHOSEN)(**flat(), deterministic=True)
-    assert choices == [("torch", True)] * 4
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "CausalLM"), ("stablelm", "CausalLM"), ("modernbert", "MaskedLM")]
+)
+def test_the_keyword_overrides_the_name_for_one_call(choices, name, kind, deterministic):
+    model = tiny.model(name, implementation(deterministic=not deterministic), kind)
+    model(**flat("position_ids"), deterministic=deterministic)
+    model(**flat("position_ids"), deterministic=None)
+    assert choices == [("auto", deterministic)] * 4 + [("auto", not deterministic)] * 4
+
+
+def test_a_checkpointed_layer_is_recomputed_with_the_keyword(choices):
+    model = tiny.model("llama").train()
+    model.gradient_checkpointing_enable()
+    model(**Collator()(DOCUMENTS), deterministic=False).loss.backward()
+    assert choices == [("auto", False)] * 8
+
+
+def test_is_causal_is_honoured():
+    model, eager = pair()
+    expected = tiny.alone(eager, DOCUMENTS, is_causal=False)
+    assert (expected - tiny.alone(eager, DOCUMENTS)).abs().max() > 0.1
+    assert_close(model(**flat("position_ids"), is_causal=False).logits[0], expected)
 
 
 def test_modernberts_default_does_not_turn_determinism_off(choices):
@@ -109,5 +129,7 @@ def test_bad_choices_are_named():
         implementation(backend="flash")
     with pytest.raises(TypeError, match="deterministic must be True or False"):
         implementation(deterministic="no")
+    with pytest.raises(TypeError, match="deterministic must be True or False"):
+        tiny.model("llama")(**flat(), deterministic="no")
     with pytest.raises(UnsupportedError, match="given 'backend'"):
         tiny.model("llama")(**flat(), backend="torch")

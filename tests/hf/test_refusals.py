@@ -92,7 +92,8 @@ def test_caches_and_packs():
     cache = transformers.DynamicCache()
     model(IDS, past_key_values=cache)
     for full in (cache, transformers.StaticCache(model.config, max_cache_len=64)):
-        for boundaries in ({"position_ids": POSITIONS}, {"cu_seq_lens_q": OFFSETS}):
+        segments = {"attention_mask": BATCH["seq_idx"] + 1}
+        for boundaries in ({"position_ids": POSITIONS}, {"cu_seq_lens_q": OFFSETS}, segments):
             with pytest.raises(UnsupportedError, match="cannot continue from a cache"):
                 model(IDS, past_key_values=full, **boundaries)
     with pytest.raises(UnsupportedError, match="fill a static one"):

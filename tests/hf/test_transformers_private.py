@@ -69,3 +69,14 @@ def test_the_trainer_has_renamed_its_attributes():
         transformers_private.keep_dataset_columns(SimpleNamespace(), ["input_ids"])
     with changed("_train_batch_size"):
         transformers_private.train_batch_size(SimpleNamespace())
+    with changed("_track_num_input_tokens"):
+        transformers_private.count_input_tokens_as(SimpleNamespace, dict)
+    with changed("neftune_hook_handle"):
+        transformers_private.replace_neftune_hook(SimpleNamespace(), None, print)
+
+
+def test_the_model_finds_its_loss_function_elsewhere():
+    model = SimpleNamespace(loss_function=print)
+    with changed("_loss_function"), transformers_private.loss_function_replaced(model, abs):
+        pass
+    assert vars(model) == {"loss_function": print}

@@ -1,6 +1,7 @@
 """Tiny models and a tokenizer, built with no download."""
 
 import copy
+import re
 
 import tokenizers
 import torch
@@ -34,10 +35,23 @@ _SIZES = {
     2 * WINDOW: "local_attention",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+_TOWER_SIZES = {
+    "depth": 1,
+    "out_hidden_size": 32,
+    "projection_dim": 32,
+    "entity_vocab_size": 8,
+    "vision_vocab_size": VOCABULARY,
+}
+_RANDOM = re.compile("drop|jitter|noise")
+_HAS_AXES = re.compile(
+    "(qwen.*(vl|omni)|glm4v|glm_ocr|glm_image|paddleocr|ernie4_5_vl|cosmos3).*text"
+)
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _SPECIAL = {
     "bamba": _MAMBA,
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
     "dots1": {"n_shared_experts": 1},
+    "esmc": {"num_key_value_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA,
     "kimi_linear": {"num_experts_per_token": 2},
@@ -56,16 +70,35 @@ def config(model_type, **changes):
     return _shrink(default, _SPECIAL.get(model_type, {}) | changes)
 
 
-def _shrink(default, changes):
+def whole_config(model_type):
+    """With small image and audio towers too, and no dropout."""
+    default = transformers.AutoConfig.for_model(model_type)
+    return _shrink(default, _SPECIAL.get(model_type, {}), _for_training)
+
+
+def _for_training(default):
     known = default.to_dict()
-    values = {name: size for name, size in _SIZE_OF.items() if name in known}
+    values = {name: size for name, size in _TOWER_SIZES.items() if type(known.get(name)) is int}
+    values |= {name: 0.0 for name, x in known.items() if _RANDOM.search(name) and type(x) is float}
+    rope = known.get("rope_parameters") or {}
+    if "mrope_section" in rope or _HAS_AXES.search(default.model_type):
+        values["rope_parameters"] = rope | {
+            "mrope_section": [1, 1, 2],
+            "partial_rotary_factor": 1.0,
+        }
+    return values
+
+
+def _shrink(default, changes, more=lambda _: {}):
+    known = default.to_dict()
+    values = {name: size for name, size in _SIZE_OF.items() if name in known} | more(default)
     if "qk_rope_head_dim" in known:  # latent attention has no GQA
         values["num_key_value_heads"] = 4
     for name, value in known.items():
         if name.endswith(("layer_types", "block_type")) and isinstance(value, list):
             values[name] = [*dict.fromkeys(value), *value * 4][:4]  # some of each kind
         elif name in default.sub_configs and getattr(default, name) is not None:
-            values[name] = _shrink(getattr(default, name), {}).to_dict()
+            values[name] = _shrink(getattr(default, name), {}, more).to_dict()
     return type(default)(**values | changes)
 
 
@@ -77,7 +110,17 @@ def model(model_type, attention="packattn", kind="CausalLM", **changes):
 def build(settings, attention, kind="CausalLM"):
     torch.manual_seed(0)
     auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
-    built = auto.from_config(copy.deepcopy(settings), attn_implementation=attention).float()
+    built = auto.from_config(copy.deepcopy(settings), attn_implementation=attention)
+    return _perturb(built.float())
+
+
+def build_class(model_class, settings, attention):
+    torch.manual_seed(0)
+    built = model_class._from_config(copy.deepcopy(settings), attn_implementation=attention)
+    return _perturb(built.float())
+
+
+def _perturb(built):
     with torch.no_grad():  # large enough that positions matter, and no branch starts at zero
         for parameter in built.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)

@@ -1,0 +1,137 @@
+"""The positions of a packed batch, and what models compute from them or from a row's length."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from packattn.hf import cache
+from packattn.hf.batch import BatchDocuments, parameter_names
+from packattn.hf.refusals import refuse
+
+# With only these tensors, a model whose positions have several axes counts along all of them.
+_TEXT_INPUTS = frozenset(
+    {
+        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"),
+        *("labels", "logits_to_keep", "token_type_ids", "mm_token_type_ids", "rope_deltas"),
+        *("moe_mm_token_type_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q"),
+        *("max_length_k", "shift_labels", "targets_in_document", "num_items_in_batch"),
+    }
+)
+_TEXT_MODELS = "text_model", "model", "roberta"  # where composite models keep theirs
+_IGNORE_POSITIONS = frozenset({"csm_depth_decoder_model"})
+
+
+def check_packed(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    config = model.config.get_text_config()
+    if "position_ids" not in parameter_names(model.__class__):
+        raise refuse(model, "it takes no position_ids, so positions cannot restart")
+    if model.config.model_type in _IGNORE_POSITIONS:
+        raise refuse(model, "it ignores position_ids, so positions cannot restart")
+    length = documents.whole_length(shape[1])
+    if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
+        raise refuse(  # Llama 4
+            model,
+            "it scales queries by their place in the row, not in the document. Keep rows under "
+            f"{config.floor_scale} tokens",
+        )
+    refuse_flat_grids(model, arguments, documents, shape)
+    _warn_if_rope_goes_by_the_longest(model, documents, shape)
+
+
+def refuse_flat_grids(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    given = arguments.get("position_ids")
+    media = None if given is not None and given.ndim > 2 else _input_on_a_grid(model, arguments)
+    if media and (given is not None or documents.several_in_a_row(*shape)):
+        raise refuse(
+            model,
+            f"with {media}, its positions have several axes, which one count for each document "
+            "would replace. Give position_ids from get_rope_index, run on each example alone, or "
+            "pad the batch",
+        )
+
+
+def as_if_alone(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> dict[str, Tensor]:
+    """The `position_ids` to replace, so that each document gets those that it would get alone."""
+    changes: dict[str, Tensor] = {}
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if documents.packed and positions is None:
+        if _input_on_a_grid(model, arguments):  # one document in a row, which the model can place
+            return {"attention_mask": documents.real_tokens(*shape).long()}
+        positions = changes["position_ids"] = documents.position_ids(*shape)
+
+    # A flattening collator gives no mask and no cache, also for a batch of one document.
+    collated = documents.packed or (mask is None and cache.find(arguments) is None)
+    if collated and positions is not None and (first := _first_position(model)):
+        # Collators count from 0. Positions that already count from `first` are left as they are.
+        second_tokens = documents.position_ids(*shape).to(positions.device) == 1
+        from_zero = (second_tokens & (positions == 1)).any() | (positions == 0).all()
+        changes["position_ids"] = positions + from_zero * first
+    return changes
+
+
+def _first_position(model: Any) -> int:
+    """The position id of a document's first token. RoBERTa's family starts after the padding id."""
+    base: Any = getattr(model, "base_model", model)
+    for name, child in base.named_children():
+        if hasattr(child, "create_position_ids_from_inputs_embeds"):
+            return int(child.padding_idx) + 1
+        if name in _TEXT_MODELS and (first := _first_position(child)):
+            return first
+    return 0
+
+
+def _input_on_a_grid(model: Any, arguments: Mapping[str, Any]) -> str | None:
+    """The name of an input, such as an image, whose tokens the model places on several axes."""
+    names = (name for name in arguments if name not in _TEXT_INPUTS)
+    name = next((name for name in names if isinstance(arguments[name], (Tensor, Mapping))), None)
+    if name is None:
+        return None
+    has_axes = any(hasattr(module, "get_rope_index") for module in (model, *model.children()))
+    has_axes |= any("mrope_section" in rope for rope in _ropes(model.config.get_text_config()))
+    return name if has_axes else None
+
+
+def _warn_if_rope_goes_by_the_longest(
+    model: Any, documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    """These choose frequencies from the batch's last position. Only a row that long is read."""
+    config, layout = model.config.get_text_config(), documents.whole_layout
+    for rope in _ropes(config):
+        kind = str(rope.get("rope_type"))
+        # PhiMoE also has two scales, whatever its kind of RoPE.
+        two_sets = kind == "longrope" or (kind != "default" and "long_mscale" in rope)
+        if two_sets:
+            limit = rope["original_max_position_embeddings"]
+        elif "dynamic" in kind:
+            limit = config.max_position_embeddings
+        else:
+            continue
+        if documents.whole_length(shape[1]) <= limit:
+            continue
+        positions = layout.position_ids() if documents.is_split else documents.position_ids(*shape)
+        if (longest := int(positions.max()) + 1) <= limit:
+            continue
+        shortest = int(layout.lengths[layout.lengths > 0].min())
+        if documents.is_split or shortest <= (limit if two_sets else longest - 1):
+            warnings.warn(
+                f"{type(model).__name__} chooses its {kind} RoPE frequencies from the longest "
+                f"document in the batch, which is over {limit} tokens, so the others do not get "
+                "those that they would get alone. Give such documents a batch of their own",
+                stacklevel=2,
+            )
+
+
+def _ropes(config: Any) -> Iterator[Mapping[str, Any]]:
+    """The RoPE parameters: one set, or one for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return (x for x in (parameters, *parameters.values()) if isinstance(x, Mapping))

@@ -1,104 +1,101 @@
-"""Every causal-LM type in transformers, built tiny: packed, it must match or be refused.
+"""Every text model class in transformers, built tiny: packed, it must match or be refused.
 
     python -m tests.hf.sweep [TYPE ...] [--write]
 
-`--write` updates packattn/hf/checked.txt and the results at the end of docs/transformers.md.
+`--write` updates packattn/hf/checked.txt and the results at the end of docs/models.md.
 """
 
 import argparse
+import importlib
+import inspect
 import re
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
 import transformers
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
+from transformers import PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from packattn import tables
-from packattn.hf import UnsupportedError
-from packattn.packing import Collator
 from tests.hf import tiny
+from tests.hf.judge import CRASHES, MATCHES, ROW_HEAD, UNBUILT, WRONG, judge
 
 ROOT = Path(__file__).parents[2]
-LISTING, PAGE = ROOT / "packattn/hf/checked.txt", ROOT / "docs/transformers.md"
-TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "modernbert"})
-MATCHES, WRONG, UNBUILT = "Matches", "SILENTLY WRONG", "Not checked: does not build tiny"
-REASONS = {
-    "recurrent or convolution|not plain attention": "recurrent, convolution or sparse layers",
-    "never calls|mask itself|mask of its own|hand its mask": "its own attention or mask",
-    "takes no position_ids|place in the row": "positions cannot restart",
-    "cross-attention|other tokens": "attends over other tokens",
-    "was given '": "an attention keyword",
-    "": "another reason",
-}
-MOST_PARAMETERS = 40_000_000
+LISTING, PAGE = ROOT / "packattn/hf/checked.txt", ROOT / "docs/models.md"
+FAULTS = WRONG, CRASHES
+NOT_MODELS = re.compile(
+    "^[^A-Z]|Process|Tokenizer|Extractor"
+)  # importing these needs more packages
+EXCEPTIONS = "Classes that do not match, of types that do"
 
 
-def batches(documents):
-    """Each way to give the documents, and where their tokens then are."""
-    examples = [{"input_ids": ids.tolist()} for ids in documents]
-    flat = transformers.DataCollatorWithFlattening()(examples)
-    del flat["labels"]
-    everywhere = torch.ones_like(flat["input_ids"], dtype=torch.bool)
-    yield flat, everywhere
-    yield flat | {"use_cache": False, "attention_mask": everywhere.long()}, everywhere
-    rows = Collator(32, rows=2)(examples)
-    del rows["labels"]
-    yield rows, rows["seq_idx"] >= 0
-    ids = torch.stack([F.pad(ids, (0, 20 - len(ids))) for ids in documents])
-    yield {"input_ids": ids, "attention_mask": (ids != 0).long()}, ids != 0
-
-
-@torch.no_grad()
-def judge(model_type):
-    """The verdict, and its detail."""
-    documents = tiny.documents()
+def classes_of(model_type):
+    """The type's public models that take token ids."""
     try:
-        kind = "CausalLM" if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "MaskedLM"
-        config = tiny.config(model_type)
-        if kind == "CausalLM" and model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-            config.is_decoder = True
-        with torch.device("meta"):
-            if tiny.build(config, "eager", kind).num_parameters() > MOST_PARAMETERS:
-                return UNBUILT, "too large"
-        expected = tiny.alone(tiny.build(config, "eager", kind), documents, use_cache=False)
-    except Exception as error:
-        return UNBUILT, repr(error)
+        config_class = CONFIG_MAPPING[model_type]
+        package = importlib.import_module(config_class.__module__.rpartition(".")[0])
+    except (ImportError, KeyError):  # it needs another library, or another transformers
+        return []
+    names = [name for name in dir(package) if not NOT_MODELS.search(name)]
+    found = [getattr(package, name) for name in names if not name.endswith("PreTrainedModel")]
+    found = [kind for kind in found if isinstance(kind, type) and issubclass(kind, PreTrainedModel)]
+    found = [kind for kind in found if kind.config_class is config_class]
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # this may take the type's text config
+        found.append(getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]))
+    found = [kind for kind in dict.fromkeys(found) if issubclass(kind, PreTrainedModel)]
+    return [kind for kind in found if "input_ids" in inspect.signature(kind.forward).parameters]
 
-    failure = None
-    for batch, real in batches(documents):
+
+def judge_type(model_type):
+    """The verdict on each of its classes, and the detail."""
+    verdicts = {}
+    for model_class in classes_of(model_type):
         try:
-            logits = tiny.build(config, "packattn", kind)(**batch).logits[real]
-        except UnsupportedError as error:
-            reason = next(name for text, name in REASONS.items() if re.search(text, str(error)))
-            failure = failure or (f"Refused: {reason}", str(error))
+            config = tiny.whole_config(model_type)
+            if not isinstance(config, model_class.config_class):
+                config = config.get_text_config()
         except Exception as error:
-            failure = failure or ("Raises in its own code", repr(error))
-        else:
-            error = (logits - expected).norm() / (expected - expected.mean()).norm()
-            if not error < 1e-4:
-                return WRONG, f"relative error {error:.1e}, given {', '.join(batch)}"
-    return failure or (MATCHES, "")
+            verdicts[model_class.__name__] = UNBUILT, repr(error)
+            continue
+        if hasattr(config, "is_decoder") and re.search(
+            "CausalLM|LMHead|Decoder$", model_class.__name__
+        ):
+            config.is_decoder = True
+        verdicts[model_class.__name__] = judge(model_class, config)
+    return verdicts
 
 
-def results(verdicts, version):
+def verdict_on_type(verdicts):
+    """A fault in any class, or else a match in any, or else the commonest refusal."""
+    counts = Counter(verdict for verdict, _ in verdicts.values())
+    decisive = (verdict for verdict in (*FAULTS, MATCHES) if verdict in counts)
+    commonest = min(counts, key=lambda x: (x == UNBUILT, x == ROW_HEAD, -counts[x], x))
+    return next(decisive, commonest)
+
+
+def results(by_type):
     """The end of the page: a count of each verdict, and then its model types."""
-    order = sorted(verdicts, key=lambda verdict: (verdict == UNBUILT, verdict))
-    counts = [[verdict, str(len(verdicts[verdict]))] for verdict in order]
-    parts = [tables.markdown([[f"With transformers {version}", "Model types"], *counts])]
-    parts += [
-        f"### {verdict}\n\n```text\n{in_columns(verdicts[verdict])}\n```" for verdict in order
-    ]
+    types, classes = defaultdict(list), {}
+    for model_type, verdicts in by_type.items():
+        types[verdict_on_type(verdicts)].append(model_type)
+        classes |= {name: verdict for name, (verdict, _) in verdicts.items()}
+    counts = Counter(classes.values())
+    order = sorted(counts, key=lambda verdict: (verdict == UNBUILT, verdict))
+    rows = [[verdict, str(len(types[verdict])), str(counts[verdict])] for verdict in order]
+    header = [f"With transformers {transformers.__version__}", "Model types", "Classes"]
+    parts = [tables.markdown([header, *rows])]
+    for verdict in filter(types.get, order):
+        parts.append(f"### {verdict}\n\n```text\n{in_columns(types[verdict])}\n```")
+    names = {name for model_type in types[MATCHES] for name in by_type[model_type]}
+    rows = [[f"`{x}`", classes[x]] for x in sorted(names) if classes[x] not in (MATCHES, ROW_HEAD)]
+    parts.append(f"### {EXCEPTIONS}\n\n{tables.markdown([['Class', 'Verdict'], *rows])}")
     return "\n\n".join(parts) + "\n"
 
 
-def in_columns(names, columns=4):
+def in_columns(names, columns=3):
     """In order down each column, as `ls` prints them."""
     height = -(-len(names) // columns)
     return tables.aligned([names[row::height] for row in range(height)], left=columns)
@@ -110,35 +107,34 @@ def read_page():
     return defaultdict(list, {verdict: sorted(names.split()) for verdict, names in lists})
 
 
-def version_on_page():
-    return re.search(r"\| With transformers (\S+)", PAGE.read_text())[1]
-
-
-def write(verdicts):
+def write(by_type):
+    matches = [name for name, verdicts in by_type.items() if verdict_on_type(verdicts) == MATCHES]
     comment = LISTING.read_text().splitlines()[0]
-    LISTING.write_text("\n".join([comment, *verdicts[MATCHES], ""]))
+    LISTING.write_text("\n".join([comment, *matches, ""]))
     prose = PAGE.read_text().partition("| With transformers ")[0]
-    PAGE.write_text(prose + results(verdicts, transformers.__version__))
+    PAGE.write_text(prose + results(by_type))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=TYPES)
+    parser.add_argument("types", nargs="*")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
-    if arguments.write and arguments.types != TYPES:
+    if arguments.write and arguments.types:
         parser.error("--write needs the whole sweep")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    verdicts = defaultdict(list)
-    for model_type in arguments.types:
-        verdict, detail = judge(model_type)
-        verdicts[verdict].append(model_type)
-        print(f"{model_type:<28}{verdict}  {' '.join(detail.split())[:200]}", flush=True)
-    print({verdict: len(types) for verdict, types in verdicts.items()})
+    by_type = {}
+    for model_type in arguments.types or sorted(CONFIG_MAPPING_NAMES):
+        for name, (verdict, detail) in (verdicts := judge_type(model_type)).items():
+            print(model_type, name, verdict, " ".join(detail.split())[:250], sep="\t", flush=True)
+        if verdicts:
+            by_type[model_type] = verdicts
+    counts = Counter(verdict for verdicts in by_type.values() for verdict, _ in verdicts.values())
+    print(dict(counts))
     if arguments.write:
-        write(verdicts)
-    return int(WRONG in verdicts)
+        write(by_type)
+    return int(any(fault in counts for fault in FAULTS))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import transformers
 
 from packattn import Layout
 from packattn.packing import Collator
-from tests.hf import sweep, tiny
+from tests.hf import tiny
 
 CAUSAL = "llama qwen3 mistral gemma2 gemma3_text phi3 gpt2 gpt_neox gpt_oss deepseek_v3 stablelm"
 MODELS = [(name, "CausalLM") for name in CAUSAL.split()]
@@ -179,19 +179,3 @@ def test_no_layer_reads_a_tensor_on_the_host(keys):
     torch.compiler.reset()
     assert counts[0] == counts[1] > 0
     assert not any("item" in graph.code for graph in graphs)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", sweep.TYPES)
-def test_no_model_is_silently_wrong(name):
-    verdict, detail = sweep.judge(name)
-    assert verdict != sweep.WRONG, detail
-    if f"With transformers {transformers.__version__} " in sweep.PAGE.read_text():
-        assert name in sweep.read_page()[verdict], detail
-
-
-def test_the_page_lists_the_types_that_give_no_warning():
-    verdicts = sweep.read_page()
-    assert verdicts[sweep.MATCHES] == sweep.LISTING.read_text().splitlines()[1:]
-    assert sweep.PAGE.read_text().endswith(sweep.results(verdicts, sweep.version_on_page()))

@@ -1,0 +1,142 @@
+"""Reads `PackedTrainer`'s data sets: the columns that the model uses, and each row's length."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
+
+from packattn.packing import Collator, columns
+from packattn.packing.examples import IGNORE, Example
+
+_PADDING = {"input_ids": 0, "labels": IGNORE, "position_ids": 0, "token_type_ids": 0, "seq_idx": -1}
+
+
+class ExampleReader:
+    """Carries or refuses each column that `model` would use. Workers get a pickled copy.
+
+    Attributes:
+        carried, refused: The names of those columns.
+    """
+
+    def __init__(
+        self, model: Any, label_names: Sequence[str], ignored: frozenset[str], remove_unused: bool
+    ) -> None:
+        used = _forward_parameters(model) | {*label_names} | columns.KEYWORD_INPUTS
+        self._typed = "token_type_ids" in used
+        unused = {"token_type_ids"} if remove_unused and not self._typed else set()
+        self.carried = columns.READ_COLUMNS - ignored - unused
+        self.refused = used - columns.READ_COLUMNS - ignored
+        self._ignored, self._remove_unused = ignored, remove_unused
+
+    def read(self, dataset: Any, index: int) -> Example:
+        return Example(self._select(dataset[index], f"example {index}"), f"example {index}")
+
+    def lengths(self, dataset: Any, counts_padding: bool) -> Any:
+        """The real tokens of each row. With `counts_padding`, what an Arrow row stores."""
+        shown = _arrow_columns(dataset)
+        if "input_ids" in shown & self.carried and (counts_padding or not shown & self.refused):
+            masked = "attention_mask" in shown & self.carried and not counts_padding
+            lengths = _arrow_lengths(dataset, masked)
+            if lengths is not None:
+                return lengths
+        return [len(self.read(dataset, index).ids) for index in range(len(dataset))]
+
+    def collate_packed(
+        self, examples: Sequence[Any], capacity: int, overlong: Literal["error", "truncate"]
+    ) -> dict[str, Any]:
+        rows = [self._select(row, f"example {index}") for index, row in enumerate(examples)]
+        if overlong == "truncate":
+            rows = [_truncate_pack(row, capacity) for row in rows]
+        batch = Collator(capacity, overlong=overlong, targets="next_token")(rows)
+        if self._typed and not rows:  # some models demand them in training
+            batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
+        return batch
+
+    def collate_padded(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """For evaluation: one example in each row."""
+        collate = Collator(targets="next_token")
+        rows = [collate([self._select(row, "an example to evaluate")]) for row in examples]
+        if len({"token_type_ids" in row for row in rows}) > 1:
+            raise ValueError("an example lacks token_type_ids, which others in the batch have")
+        batch = {
+            key: pad_sequence([row[key][0] for row in rows], batch_first=True, padding_value=value)
+            for key, value in _PADDING.items()
+            if key in rows[0]
+        }
+        batch["attention_mask"] = (batch.pop("seq_idx") >= 0).long()
+        return batch
+
+    def _select(self, row: Any, name: str) -> Any:
+        if not isinstance(row, Mapping) or "input_ids" not in row:
+            return row  # bare ids, or a row that `Example` refuses
+        row = {key: value for key, value in row.items() if key not in self._ignored}
+        given = [key for key in row.keys() & self.refused if columns.holds_input(key, row[key])]
+        columns.refuse_inputs(given, name)
+        if not self._remove_unused:  # `Trainer` would pass the others as keywords
+            columns.check_unread(row, name)
+        return columns.without_document_label({k: row[k] for k in row.keys() & self.carried}, name)
+
+
+def _truncate_pack(row: Any, capacity: int) -> Any:
+    """The sampler cuts a row with `seq_lengths` as a whole, where `Collator` goes by documents."""
+    if not isinstance(row, Mapping) or row.get("seq_lengths") is None:
+        return row
+    example = Example(row, "an example with seq_lengths")
+    if len(example.ids) <= capacity:
+        return row
+    lengths = np.diff(np.minimum(np.cumsum(example.lengths), capacity), prepend=0)
+    example.keep(slice(capacity))
+    return {
+        "input_ids": example.ids,
+        "labels": example.labels,
+        "token_type_ids": example.types,
+        "seq_lengths": lengths[lengths > 0],
+    }
+
+
+def _forward_parameters(model: Any) -> frozenset[str]:
+    """With those of its base classes, to which a subclass may pass its keywords."""
+    inherited = [vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base)]
+    return frozenset(
+        name
+        for forward in (model.forward, *inherited)
+        for name, parameter in inspect.signature(forward).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    )
+
+
+def _arrow_columns(dataset: Any) -> set[str]:
+    """The stored columns that a `datasets.Dataset`'s rows show, if no transform alters them."""
+    if not hasattr(dataset, "with_format") or dataset.format["type"] == "custom":
+        return set()
+    shows_all = dataset.format["output_all_columns"]
+    return set(dataset.column_names if shows_all else dataset.format["columns"])
+
+
+def _arrow_lengths(dataset: Any, masked: bool) -> NDArray[np.int64] | None:
+    """Reads no ids. None if a row is malformed, so that reading the rows can name it."""
+    from pyarrow import ArrowNotImplementedError
+    from pyarrow.compute import list_flatten, list_value_length
+
+    names = ["input_ids", "attention_mask"] if masked else ["input_ids"]
+    tables = dataset.with_format("arrow").select_columns(names).iter(1024 if masked else 65_536)
+    parts = [np.zeros(0, dtype=np.int64)]
+    for table in tables:
+        try:
+            sizes = [list_value_length(table[name]).to_numpy() for name in names]
+        except ArrowNotImplementedError:  # not a column of lists
+            return None
+        if not np.array_equal(sizes[0], sizes[-1]):  # a missing list is NaN, which equals nothing
+            return None
+        lengths = sizes[0].astype(np.int64)
+        if masked:
+            padding = np.flatnonzero(list_flatten(table["attention_mask"]).to_numpy() == 0)
+            lengths -= np.diff(np.searchsorted(padding, lengths.cumsum()), prepend=0)
+        parts.append(lengths)
+    return np.concatenate(parts)

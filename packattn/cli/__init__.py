@@ -1,7 +1,7 @@
 """The `packattn` command.
 
 Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> exit status`. Only
-the one that was asked for is imported.
+the one that was asked for is imported. Status 1 is a subcommand's verdict, so any error gives 2.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
 import packattn
@@ -39,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(module.run(arguments))
     except (ValueError, OSError, ImportError) as error:
         print(f"packattn {argv[0]}: error: {error}", file=sys.stderr)
+        return 2
+    except Exception as error:
+        traceback.print_exc()
+        print(f"packattn {argv[0]}: error: {type(error).__name__}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

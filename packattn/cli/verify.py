@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import itertools
+import json
+from pathlib import Path
 from typing import Any
 
 import packattn.hf  # noqa: F401
 from packattn import devices, verify
+from packattn.model_check.examples import MOST_READ, choose, split
+from packattn.packing import Collator
+from packattn.packing.files.rows import Row, read_rows
+from packattn.packing.files.text import TEXT_COLUMNS, tokenise
 
 _BOUNDARIES = ("positions", "offsets")
 # These give an output for each token. Under any other head, the base model is checked.
 _LANGUAGE_MODEL_HEADS = ("LM", "LMHeadModel", "ConditionalGeneration")
+_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the model hub, or a folder")
+    add(
+        "--examples",
+        type=Path,
+        metavar="DATA",
+        help="ids or text, in a form that `packattn pack` reads (default: random ids)",
+    )
+    add("--split", metavar="NAME", help="which split of a saved DatasetDict")
     add(
         "--attn-implementation",
         default="packattn",
@@ -28,9 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="positions",
         help="give position_ids alone, or cu_seq_lens_q too (default: positions)",
     )
+    add("--capacity", type=int, metavar="N", help="pad to rows of this many tokens, with Collator")
     add("--no-cache", action="store_true", help="pass use_cache=False, as TRL does")
     add(
-        "--lengths", type=int, nargs="+", default=[13, 29, 17], metavar="N", help="of the documents"
+        "--lengths",
+        type=int,
+        nargs="+",
+        default=[13, 29, 17],
+        metavar="N",
+        help="of the random documents",
     )
     add(
         "--dtype",
@@ -45,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     import transformers
 
     device = devices.resolve(arguments.device)
+    examples = None if arguments.examples is None else _read_examples(arguments)
     config = transformers.AutoConfig.from_pretrained(arguments.model)
     architecture = (config.architectures or [""])[0] or ""
     model_class = transformers.AutoModel
@@ -55,10 +78,71 @@ def run(arguments: argparse.Namespace) -> int:
     ).to(device)
 
     options: dict[str, Any] = {"use_cache": False} if arguments.no_cache else {}
-    collate = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=arguments.boundaries == "offsets"
-    )
-    report = verify(model, collate=collate, lengths=arguments.lengths, **options)
+    if hasattr(config.get_text_config(), "output_router_logits"):
+        options["output_router_logits"] = True
+    collate = _collator(arguments, examples)
+    report = verify(model, examples=examples, collate=collate, lengths=arguments.lengths, **options)
     print(f"{type(model).__name__} with {arguments.attn_implementation}, in {arguments.dtype}")
     print(report)
     return 0 if report.ok else 1
+
+
+def _collator(arguments: argparse.Namespace, examples: list[dict[str, Any]] | None) -> Any:
+    """None is `verify`'s own. Unlike transformers', that and `Collator` drop no column unseen."""
+    import transformers
+
+    if arguments.capacity is not None:
+        documents = split(dict(enumerate(examples or ())), ())
+        rows, used = 1, 0
+        for length in [len(document.ids) for document in documents] or arguments.lengths:
+            fits = used + length <= arguments.capacity
+            rows, used = (rows, used + length) if fits else (rows + 1, length)
+        return Collator(arguments.capacity, rows=rows)
+    if arguments.boundaries == "positions":
+        return None
+    if examples is not None:
+        return Collator()
+    return transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+
+
+def _read_examples(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    rows = list(itertools.islice(read_rows(arguments.examples, arguments.split), MOST_READ))
+    if not rows or "input_ids" in rows[0].values:
+        examples = [{name: _parse(x) for name, x in row.values.items()} for row in rows]
+    else:
+        examples = _tokenise(rows, arguments.model)
+    return list(choose(examples).values())
+
+
+def _tokenise(rows: list[Row], model: str) -> list[dict[str, Any]]:
+    import transformers
+
+    first = rows[0]
+    if len(found := [name for name in TEXT_COLUMNS if name in first.values]) != 1:
+        raise ValueError(
+            f"{first.where}: expected input_ids, or just one of {', '.join(TEXT_COLUMNS)}; found "
+            f"{', '.join(first.values)[:200]}"
+        )
+    for row in rows:
+        if media := sorted(name for name in _MEDIA if row.values.get(name)):
+            raise ValueError(
+                f"{row.where}: a tokenizer would drop {', '.join(media)}. Save the examples as the "
+                "model's processor returns them, with input_ids"
+            )
+        if row.values.get(found[0]) is None:
+            raise ValueError(f"{row.where}: {found[0]} is missing")
+    encoded = tokenise(rows, found[0], transformers.AutoTokenizer.from_pretrained(model))
+    read = {*found, "completion", "tools"}
+    return [
+        {name: x for name, x in row.values.items() if name not in read} | tokens
+        for row, tokens in zip(rows, encoded, strict=True)
+    ]
+
+
+def _parse(value: Any) -> Any:
+    """In CSV, numbers and lists of them are text, such as `[1, 2]` or `1 2`."""
+    if isinstance(value, str):
+        for text in (value, f"[{','.join(value.strip(' []').replace(',', ' ').split())}]"):
+            with contextlib.suppress(json.JSONDecodeError):
+                return json.loads(text) if value.strip() else None
+    return value

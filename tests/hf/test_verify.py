@@ -1,18 +1,24 @@
 import copy
+import json
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import packattn
-from packattn.cli import main
+from packattn.cli import COMMANDS, main
+from packattn.hf import UnsupportedError
 from packattn.packing import Collator
 from tests.hf import tiny
 
 
 def failed(report):
     assert report.ok == bool(report) == ("FAILED" not in str(report))
+    assert " raised " not in str(report)
     return {finding.name: finding.module for finding in report.findings if not finding.ok}
 
 
@@ -99,6 +105,213 @@ def test_bad_input_is_named():
         packattn.verify(tiny.model("llama", "sdpa", "SequenceClassification"))
     with pytest.raises(ValueError, match="each document whole"):
         packattn.verify(tiny.model("llama"), collate=Collator(20, overlong="truncate"))
+
+
+def longrope():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    return tiny.model(
+        "phi3", num_hidden_layers=1, rope_parameters=rope, original_max_position_embeddings=32
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*RoPE frequencies")
+def test_longrope_past_its_original_context():
+    model = longrope()
+    report = packattn.verify(model)
+    assert failed(report) == {}
+    assert "none past" in str(report)
+    assert "original_max_position_embeddings=32" in str(report)
+
+    rope = model.model.rotary_emb
+    frequencies, attributes = rope.inv_freq, set(vars(rope))
+    report = packattn.verify(model, examples=tiny.documents((10, 40)))
+    assert failed(report) == {"alone": "model.rotary_emb"}
+    assert "LongRoPE" in str(report)
+    assert rope.inv_freq is frequencies
+    assert set(vars(rope)) == attributes
+    assert model.config._attn_implementation == "packattn"
+
+
+def test_padding_in_a_balancing_loss():
+    options = {"examples": tiny.documents((9, 7)), "collate": Collator(64, rows=1)}
+    options |= {"use_cache": False, "output_router_logits": True}
+    report = packattn.verify(
+        tiny.model("mixtral", "sdpa", num_hidden_layers=1, sliding_window=None), **options
+    )
+    assert failed(report).keys() == {"padding", "loss"}
+    assert "48 tokens of padding get a gradient from loss and aux_loss" in str(report)
+    report = packattn.verify(tiny.model("mixtral", num_hidden_layers=1), **options)
+    assert failed(report) == {}
+    assert report.findings[-1].name == "loss_gradient"
+
+
+def test_labels_that_a_collator_gets_wrong():
+    model = tiny.model("llama", "sdpa", num_hidden_layers=1)
+    flatten = transformers.DataCollatorWithFlattening()
+    examples = [{"input_ids": [5, 6, 7, n], "completion_mask": [0, 0, 1, 1]} for n in (8, 9)]
+    report = packattn.verify(model, examples=examples, collate=flatten, use_cache=False)
+    assert failed(report).keys() == {"columns"}
+    assert "ignores completion_mask" in str(report)
+
+    def unmasked(examples):
+        return (batch := flatten(examples)) | {"labels": batch["input_ids"]}
+
+    assert "targets" in failed(packattn.verify(model, collate=unmasked, use_cache=False))
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.padding_side = "left"
+    padded = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    assert "targets" not in failed(packattn.verify(model, collate=padded))  # one document a row
+
+
+def test_a_fault_of_the_attention_itself(monkeypatch):
+    def without_the_scale(module, *args, scaling, **kwargs):
+        return attend(module, *args, scaling=1.0, **kwargs)
+
+    registry = transformers.AttentionInterface._global_mapping
+    attend = registry["packattn"]
+    monkeypatch.setitem(registry, "packattn", without_the_scale)
+    report = packattn.verify(tiny.model("llama", num_hidden_layers=1))
+    assert failed(report) == {"alone": "model.layers.0.self_attn"}
+
+
+def qwen2_vl(attention):
+    config = tiny.whole_config("qwen2_vl")
+    config.image_token_id, config.vision_start_token_id = 3, 4
+    return tiny.build_class(transformers.Qwen2VLForConditionalGeneration, config, attention)
+
+
+def with_images(model):
+    vision = model.config.vision_config
+    size = 3 * vision.temporal_patch_size * vision.patch_size**2
+    pixels = torch.randn(2, 16, size, generator=torch.Generator().manual_seed(0))
+    rows = [[9, 4, 3, 3, 3, 3, 10, 11], [4, 3, 3, 3, 3, 12, 13, 14, 15]]
+    return [
+        {"input_ids": ids, "pixel_values": image, "image_grid_thw": [[1, 4, 4]]}
+        | {"mm_token_type_ids": [int(token == 3) for token in ids]}
+        for ids, image in zip(rows, pixels, strict=True)
+    ]
+
+
+def test_images_that_are_dropped_or_misplaced():
+    model = qwen2_vl("packattn")
+    examples = with_images(model)
+    assert "random tokens, with no images" in str(packattn.verify(model))
+    with pytest.raises(UnsupportedError, match="several axes"):
+        packattn.verify(model, examples=examples)
+    with pytest.raises(ValueError, match="pixel_values"):
+        packattn.verify(model, examples=examples, collate=Collator())
+
+    flatten = transformers.DataCollatorWithFlattening()
+    report = packattn.verify(model, examples=examples, collate=flatten)
+    assert failed(report).keys() == {"alone", "columns"}
+    assert "image_grid_thw, mm_token_type_ids, pixel_values" in str(report)
+
+
+@pytest.mark.parametrize("on_the_grid", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_image_positions_are_held_to_the_models_own(on_the_grid):
+    model = qwen2_vl("packattn")
+    examples = with_images(model)
+    for example in examples:
+        names = ("input_ids", "mm_token_type_ids")
+        alone = {name: torch.tensor([example[name]]) for name in names}
+        grid = model.model.get_rope_index(**alone, image_grid_thw=torch.tensor([[1, 4, 4]]))[0][
+            :, 0
+        ]
+        text = torch.arange(grid.shape[1])[None]
+        example["position_ids"] = torch.cat([text, grid if on_the_grid else text.expand(3, -1)])
+    report = packattn.verify(model, examples=examples)
+    assert list(failed(report)) == ([] if on_the_grid else ["alone"])
+    assert on_the_grid or "other positions" in str(report)
+    assert model.model.rope_deltas is None
+
+
+def test_a_head_that_pools_each_document():
+    class Pooling(nn.Module):
+        def __init__(self, reduce):
+            super().__init__()
+            self.toy, self.reduce = Toy(), reduce
+
+        def forward(self, input_ids, position_ids):
+            lengths = packattn.Layout.from_position_ids(position_ids).lengths.tolist()
+            return self.reduce(self.toy(input_ids, position_ids)[0], lengths)
+
+    def by_document(x, lengths):
+        return torch.stack([part.mean(0) for part in x.split(lengths)])
+
+    assert failed(packattn.verify(Pooling(by_document))) == {}
+    leaky = Pooling(lambda x, lengths: by_document(x, lengths).cumsum(0))
+    assert "neighbour" in failed(packattn.verify(leaky))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_with_checkpointing(reentrant):
+    import peft
+
+    model = tiny.model("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
+    report = packattn.verify(model, collate=Collator(64, rows=1))
+    assert failed(report) == {}
+    assert report.findings[-1].name == "loss_gradient"
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.slow
+def test_a_distributed_model_still_trains_afterwards():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(tiny.model("llama"))
+        fsdp = fully_shard(tiny.model("llama"), mesh=init_device_mesh("cpu", (1,)))
+        for model, last in (ddp, "loss_gradient"), (fsdp, "training"):
+            report = packattn.verify(model)
+            assert failed(report) == {}
+            assert report.findings[-1].name == last
+            model(ids := torch.tensor([[5, 6, 7]]), labels=ids).loss.backward()
+            assert all(parameter.grad is not None for parameter in model.parameters())
+        assert "of a sharded model" in str(report)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("error", [IndexError, RuntimeError, AssertionError, MemoryError])
+def test_no_error_looks_like_a_verdict(command, error, monkeypatch, capsys):
+    def run(arguments):
+        raise error("no such thing")
+
+    monkeypatch.setattr(f"packattn.cli.{command}.run", run)
+    required = {"verify": ["model"], "pack": ["data", "--capacity", "8"]}
+    assert main([command, *required.get(command, [])]) == 2
+    assert f"error: {error.__name__}: no such thing" in capsys.readouterr().err
+
+
+def test_the_command_on_a_model_that_raises(tmp_path, capsys):
+    tiny.model("gpt2", n_positions=8).save_pretrained(tmp_path)
+    assert main(["verify", str(tmp_path), "--device", "cpu"]) == 2
+    assert "IndexError" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*RoPE frequencies")
+@pytest.mark.parametrize(
+    ("rows", "status", "words"),
+    [
+        ('input_ids,id\n"[5, 6, 7]",a\n8 9,b\n', 0, "does not take: id"),
+        ([{"input_ids": [*range(5, 5 + n)]} for n in (10, 40)], 1, "LongRoPE"),
+        ([{"prompt": "w1 w2 ", "completion": f"w{n}"} for n in (3, 4)], 0, "over 4 tokens"),
+        ([{"text": "w1 w2", "images": ["cat.png"]}], 2, "line 1: a tokenizer would drop images"),
+        ([{"question": "w1"}], 2, "line 1: expected input_ids"),
+    ],
+)
+def test_the_command_on_a_file(rows, status, words, tmp_path, capsys):
+    longrope().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    data = tmp_path / "data"
+    data.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
+    assert main(["verify", str(tmp_path), "--examples", str(data), "--capacity", "48"]) == status
+    assert words in "".join(capsys.readouterr())
 
 
 def test_the_command(tmp_path, capsys):

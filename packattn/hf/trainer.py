@@ -168,7 +168,9 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             count = num_items_in_batch if self._model_takes_count else None
             return super().compute_loss(model, inputs, return_outputs, count)
         if self._model_loss is None:
-            self._model_loss = ModelLoss(unwrap(self.model), self.args, self._average)
+            self._model_loss = ModelLoss(
+                unwrap(self.model), self.args, self._average, self._model_takes_count
+            )
         if self._noise is not None:
             self._noise.set_batch(inputs)
         loss, outputs = self._model_loss(model, inputs, self._step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -45,13 +46,19 @@ class ModelLoss:
         model: The model without its wrappers.
         args: The `TrainingArguments`.
         average: As for `StepLoss`.
+        takes_count: Whether `Trainer` would give the model `num_items_in_batch`.
     """
 
-    def __init__(self, model: Any, args: Any, average: Average) -> None:
+    def __init__(self, model: Any, args: Any, average: Average, takes_count: bool) -> None:
         self._model, self._average, self._calls = model, average, 0
-        self._stock = _has_stock_forward(model)
+        self._stock, self._takes_count = _has_stock_forward(model), takes_count
+        parameters = inspect.signature(model.forward).parameters
+        self._takes_labels = any(
+            name == "labels" or p.kind is p.VAR_KEYWORD for name, p in parameters.items()
+        )
+        self._is_known_to_shift = False
         self._wants_fused = trainer_liger.asks_for_fused_loss(args)
-        self._fused = "skip_logits" in inspect.signature(model.forward).parameters
+        self._fused = "skip_logits" in parameters
         self._keywords = {"use_cache": False}
         if self._fused and average == "document" and not trainer_liger.takes_weights(args.device):
             if self._wants_fused:
@@ -64,7 +71,10 @@ class ModelLoss:
         """The loss, and the model's outputs."""
 
         def call(**changes: Any) -> Any:
-            return wrapped(**{**batch, **self._keywords, **changes})
+            keywords = {**batch, **self._keywords, **changes}
+            if not self._takes_labels:
+                del keywords["labels"]
+            return wrapped(**keywords)
 
         take = self._from_stock if self._stock else self._from_mean
         loss, outputs = (self._from_liger if self._fused else take)(call, batch, step)
@@ -85,7 +95,10 @@ class ModelLoss:
         self._calls = 0
         with transformers_private.loss_function_replaced(self._model, self._zero):
             outputs = call()
-        if self._calls != 1:
+        if self._calls == 0:  # it has a cross entropy of its own
+            self._stock = False
+            return self._weigh_mean(outputs, batch, step), outputs
+        if self._calls > 1:
             raise ValueError(
                 f"the loss of {type(self._model).__name__} is not one cross entropy of the next "
                 f"token: it calls loss_function {self._calls} times. Its targets may cross from "
@@ -114,21 +127,51 @@ class ModelLoss:
         self, call: Call, batch: Mapping[str, Any], step: OptimizerStep
     ) -> tuple[Tensor, Any]:
         """Any other model gives a mean over the batch's targets, with its terms in one sum."""
-        weights = step.loss.weights(batch)
-        outputs = call() if weights.any() else call(labels=None)  # a mean of nothing is NaN
-        if (mean := outputs.get("loss")) is None or not weights.any():
-            if weights.any() and outputs.get("aux_loss") is not None:
-                raise ValueError("the model gives an aux_loss, but no loss that shows its weight")
-            return step.loss(outputs["logits"], batch), outputs
+        if count := step.loss.weights(batch).count_nonzero():
+            outputs = call(num_items_in_batch=count) if self._takes_count else call()
+        else:
+            outputs = call(labels=None)  # a mean of nothing is NaN
+        return self._weigh_mean(outputs, batch, step), outputs
+
+    def _weigh_mean(self, outputs: Any, batch: Mapping[str, Any], step: OptimizerStep) -> Tensor:
+        weights, logits = step.loss.weights(batch), outputs.get("logits")
+        mean: Tensor | None = outputs.get("loss")
+        if mean is None and weights.any() and outputs.get("aux_loss") is not None:
+            raise ValueError("the model gives an aux_loss, but no loss that shows its weight")
+        if mean is None or not weights.any() or self._is_unshifted(mean, logits, batch["labels"]):
+            return step.loss(outputs["logits"], batch)
         loss = weights.sum().to(mean.device, torch.float32) * mean
         if self._average == "document":  # exchange its cross entropy's equal weights for ours
-            if outputs.get("logits") is None:
+            if logits is None:
                 raise ValueError("average='document' needs the model's logits, and it gives none")
             targets = batch["labels"] != IGNORE
-            losses = token_losses(outputs["logits"], batch["labels"])
+            losses = token_losses(logits, batch["labels"])
             weights = weights - weights.sum() * targets / targets.sum()
             loss = loss + (losses * weights.to(losses)).sum()
-        return loss, outputs
+        return loss
+
+    @torch.no_grad()
+    def _is_unshifted(self, mean: Tensor, logits: Tensor | None, labels: Tensor) -> bool:
+        """Whether the model scores each label at its own token, which would teach it to copy."""
+        if self._is_known_to_shift or logits is None or logits.shape[:-1] != labels.shape:
+            return False
+        count = int((labels != IGNORE).sum())
+        same, following = (
+            float(token_losses(logits, labels, shift=shift).sum()) / count
+            for shift in (False, True)
+        )
+        rounding = max(1e-5, 2 * torch.finfo(mean.dtype).eps)
+        if math.isclose(mean, same, rel_tol=rounding):
+            return True
+        self._is_known_to_shift = True
+        if not math.isclose(mean, following, rel_tol=rounding):
+            warnings.warn(
+                f"the loss of {type(self._model).__name__} is {mean:.5g}, and the mean cross "
+                f"entropy of its next tokens is {following:.5g}. PackedTrainer trains on the "
+                "model's loss, which must shift the labels itself and be a mean over the targets",
+                stacklevel=2,
+            )
+        return False
 
 
 def _has_stock_forward(model: Any) -> bool:

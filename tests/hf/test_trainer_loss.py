@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, get_peft_model
 
@@ -112,7 +113,54 @@ def test_a_rank_that_runs_short_adds_nothing(tmp_path):
 def test_a_term_that_a_subclass_adds_is_kept():
     args = arguments(per_device_train_batch_size=1, gradient_accumulation_steps=3)
     expected = after_a_step(model := with_z_loss("eager"), model(**pad(EXAMPLES)).loss)
-    torch.testing.assert_close(trained(packed(with_z_loss("packattn"), args=args)), expected)
+    with pytest.warns(UserWarning, match=r"the loss of ZLoss is 5\.\d+, and .* is 4\.") as caught:
+        torch.testing.assert_close(trained(packed(with_z_loss("packattn"), args=args)), expected)
+    assert sum("the loss of" in str(each.message) for each in caught) == 1
+
+
+class Unshifted(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, position_ids=None, labels=None, **kwargs):
+        logits = super().forward(input_ids, position_ids=position_ids, **kwargs).logits
+        return {"loss": F.cross_entropy(logits[0], labels[0]), "logits": logits}
+
+
+class Summed(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, position_ids=None, labels=None, num_items_in_batch=1, **kwargs):
+        logits = super().forward(input_ids, position_ids=position_ids, **kwargs).logits
+        total = F.cross_entropy(logits[0, :-1], labels[0, 1:], reduction="sum")
+        return {"loss": total / num_items_in_batch, "logits": logits}
+
+
+class Unlabelled(transformers.LlamaForCausalLM):
+    def forward(
+        self,
+        input_ids,
+        position_ids,
+        seq_idx,
+        cu_seq_lens_q,
+        cu_seq_lens_k,
+        max_length_q,
+        max_length_k,
+        use_cache,
+    ):
+        return super().forward(input_ids, position_ids=position_ids, use_cache=use_cache)
+
+
+@pytest.mark.filterwarnings("error:the loss of")
+@pytest.mark.parametrize("kind", [Unshifted, Summed, Unlabelled])
+def test_a_forward_learns_the_next_token_however_it_takes_labels(kind):
+    plain = tiny.build_class(transformers.LlamaForCausalLM, small().config, "eager")
+    args = arguments(per_device_train_batch_size=1, gradient_accumulation_steps=3)
+    trainer = packed(tiny.build_class(kind, small().config, "packattn"), args=args)
+    torch.testing.assert_close(trained(trainer), after_a_step(plain, plain(**pad(EXAMPLES)).loss))
+
+
+def test_a_stock_model_with_a_cross_entropy_of_its_own():
+    kind, config = transformers.Qwen2AudioForConditionalGeneration, tiny.whole_config("qwen2_audio")
+    expected = tiny.build_class(kind, config, "eager")(**pad(EXAMPLES)).loss
+    args = arguments(per_device_train_batch_size=1, gradient_accumulation_steps=3)
+    loss = packed(tiny.build_class(kind, config, "packattn"), args=args).train().training_loss
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_a_subclass_is_averaged_by_document_too():
@@ -142,7 +190,7 @@ def test_a_loss_that_is_not_one_cross_entropy_is_refused():
     model.lm_head.register_forward_hook(second_head)
     with pytest.raises(ValueError, match="calls loss_function 2 times"):
         packed(model).train()
-    (model := small()).loss_function = torch.nn.functional.cross_entropy
+    (model := small()).loss_function = F.cross_entropy
     with pytest.raises(ValueError, match=r"cannot honour model\.loss_function"):
         packed(model)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
+import warnings
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
@@ -21,8 +22,8 @@ class Bypass(NamedTuple):
     # bool [rows, length]: whether each token attends to the one before it. Attention that knows
     # nothing of the documents does so at every boundary, whatever its window.
     sees_previous: Tensor
-    # bool []: a softmax with no causal mask and no axis of heads may be over classes or experts.
-    may_be_classes: Tensor | None = None
+    # bool []: whether it may be no attention at all, as a softmax over classes or experts is not.
+    is_doubtful: Tensor | None = None
 
 
 class Block:
@@ -69,17 +70,23 @@ class Block:
                 + instead
             )
         for bypass in self.bypasses:
-            if self._is_over_the_pack(bypass) and self._crosses_a_boundary(bypass.sees_previous):
+            rows, length = bypass.sees_previous.shape
+            has_all_tokens = rows * length == self.tokens
+            if not (has_all_tokens or length in self.row_lengths):
+                continue  # attention over other tokens, such as an image encoder's
+            if not self._crosses_a_boundary(bypass.sees_previous):
+                continue
+            # Four images of 64 patches look the same as four windows of a row of 256.
+            has_our_rows = rows == 1 or length in self.row_lengths
+            if has_our_rows and not (bypass.is_doubtful and (has_all_tokens or rows == 1)):
                 raise RuntimeError(
                     f"documents were mixed in this packattn.packed block, by {bypass.what}"
                 )
-
-    def _is_over_the_pack(self, bypass: Bypass) -> bool:
-        """Attention over other tokens, such as an image encoder's, mixes no documents."""
-        rows, length = bypass.sees_previous.shape
-        if rows * length == self.tokens:
-            return not bypass.may_be_classes
-        return length in self.row_lengths
+            warnings.warn(
+                f"documents may have been mixed in this packattn.packed block, by {bypass.what}. "
+                "Its size fits the pack's, perhaps by chance. packattn.verify can tell",
+                stacklevel=2,
+            )
 
     def _crosses_a_boundary(self, sees_previous: Tensor) -> bool:
         rows, length = sees_previous.shape

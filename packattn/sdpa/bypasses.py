@@ -69,7 +69,7 @@ def watch() -> None:
 @torch_private.disable_dynamo
 def _note_op(what: str, axis: int | None, arguments: dict[str, Any], result: Any) -> None:
     if axis is None:
-        bypass = _of_softmax(what, result) if _is_square(result, arguments["dim"]) else None
+        bypass = _of_softmax(what, result, arguments["dim"])
     else:
         bypass = _of_fused(what, axis, arguments)
     if bypass is not None:
@@ -100,19 +100,21 @@ def _of_fused(what: str, axis: int, arguments: dict[str, Any]) -> Bypass | None:
     return Bypass(what, _by_row(weights > 0).expand(rows if mask.ndim != 3 else -1, -1))
 
 
-def _is_square(p: Tensor, dim: int | None) -> bool:
-    return (
-        not p.is_nested
-        and p.ndim > 1
-        and dim in (-1, p.ndim - 1)
-        and p.shape[-1] == p.shape[-2] > 1
-    )
-
-
-def _of_softmax(what: str, p: Tensor) -> Bypass:
-    previous, following = (p.detach().diagonal(offset, -2, -1) > 0 for offset in (-1, 1))
-    doubtful = what == _SOFTMAX and p.ndim < 4
-    return Bypass(what, _by_row(previous), following.any() if doubtful else None)
+def _of_softmax(what: str, p: Tensor, dim: int | None) -> Bypass | None:
+    if p.is_nested or p.ndim < 2 or dim is None or p.shape[dim] < 2:
+        return None
+    keys = dim % p.ndim
+    for queries in (keys - 1, keys + 1):
+        # A sink is one more key.
+        if 0 <= queries < p.ndim and 1 < p.shape[queries] <= p.shape[keys] <= p.shape[queries] + 1:
+            square = p.detach().movedim((queries, keys), (-2, -1))[..., : p.shape[queries]]
+            previous, following = (square.diagonal(offset, -2, -1) > 0 for offset in (-1, 1))
+            has_no_heads = what == _SOFTMAX and p.ndim < 4  # then only a causal mask gives it away
+            return Bypass(what, _by_row(previous), following.any() if has_no_heads else None)
+    if p.ndim == 2:  # a router's
+        return None
+    true = p.new_ones((), dtype=torch.bool)  # some of the queries, and there is no telling which
+    return Bypass(what, true.expand(1, p.shape[keys]), true)
 
 
 def _by_row(subdiagonal: Tensor) -> Tensor:
@@ -126,9 +128,10 @@ def trace(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch.ops.higher_order.flex_attention:
         return func(_noting(args[0], _of_flex(*args[:5])), *args[1:], **kwargs)
     result = func(*args, **kwargs)
-    if func in _SOFTMAXES and _is_square(result, args[1] if args[1:] else kwargs.get("dim")):
-        return _noting(result, _of_softmax(_SOFTMAX, result))
-    return result
+    if func not in _SOFTMAXES:
+        return result
+    bypass = _of_softmax(_SOFTMAX, result, args[1] if args[1:] else kwargs.get("dim"))
+    return result if bypass is None else _noting(result, bypass)
 
 
 def _of_flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any) -> Bypass:
@@ -151,17 +154,17 @@ def _noting(result: Tensor, bypass: Bypass) -> Tensor:
     return result + zero
 
 
-def _note_in_graph(what: str, sees_previous: Tensor, may_be_classes: Tensor | None) -> Tensor:
+def _note_in_graph(what: str, sees_previous: Tensor, is_doubtful: Tensor | None) -> Tensor:
     # Copies, since the graph reuses its buffers.
-    doubt = None if may_be_classes is None else may_be_classes.clone()
+    doubt = None if is_doubtful is None else is_doubtful.clone()
     _note(Bypass(what, sees_previous.clone(), doubt))
     return sees_previous.new_zeros(())
 
 
 ops.register(
     "note_bypass",
-    "(str what, Tensor sees_previous, Tensor? may_be_classes) -> Tensor",
+    "(str what, Tensor sees_previous, Tensor? is_doubtful) -> Tensor",
     _note_in_graph,
-    lambda what, sees_previous, may_be_classes: sees_previous.new_zeros(()),
+    lambda what, sees_previous, is_doubtful: sees_previous.new_zeros(()),
     torch.Tag.cudagraph_unsafe,
 )

@@ -205,6 +205,11 @@ def by_hand(q, mask=CAUSAL):
     return (q @ q.mT).masked_fill(~mask, -torch.inf).softmax(-1) @ q
 
 
+def with_a_sink(q, mask=CAUSAL):
+    scores = F.pad((q @ q.mT).masked_fill(~mask, -torch.inf), (0, 1))
+    return scores.softmax(-1)[..., :-1] @ q
+
+
 def in_a_thread(function, *args):
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *args).result()
@@ -270,6 +275,10 @@ BYPASSES = {
     ),
     "by hand": (lambda: by_hand, "a softmax"),
     "by hand, one head": (lambda: lambda q: by_hand(q[:, 0]), "a softmax"),
+    "by hand, with a sink": (lambda: with_a_sink, "a softmax"),
+    "by hand, heads last": (lambda: lambda q: (q @ q.mT).movedim(1, 3).softmax(2), "a softmax"),
+    "by hand, keys first": (lambda: lambda q: (q @ q.mT).softmax(-2), "a softmax"),
+    "by hand, a head to a row": (lambda: lambda q: (q @ q.mT)[0].softmax(-1), "a softmax"),
     "flex_attention": (lambda: flex(CAUSAL), "flex_attention"),
     "inductor, by hand": (lambda: compiled(by_hand, "inductor"), "a softmax"),
     "inductor, flex_attention": (lambda: compiled(flex(CAUSAL), "inductor"), "flex_attention"),
@@ -328,19 +337,36 @@ class TestBypasses:
             pytest.param(lambda: flex(APART), id="flex_attention, too"),
             pytest.param(lambda: lambda q: flash(q[:, :, :9]), id="other tokens"),
             pytest.param(lambda: lambda q: in_a_thread(sdpa, q[:, :, :9]), id="theirs in a thread"),
-            pytest.param(lambda: lambda q: (q @ q.mT)[:, 0].softmax(-1), id="24 classes"),
+            pytest.param(lambda: lambda q: with_a_sink(q, APART), id="and with a sink"),
+            pytest.param(lambda: lambda q: q.softmax(-1), id="8 classes"),
             pytest.param(
                 lambda: lambda q: packattn.attention(*[q[0].transpose(0, 1)] * 3, [0, 24]),
                 id="boundaries of its own",
             ),
         ],
     )
+    @pytest.mark.filterwarnings("error:documents may")
     def test_what_mixes_nothing_runs_unchanged(self, build):
         function = build()
         with packattn.packed([0, 10, 24]):
             sdpa(Q)
             inside = function(Q)
         assert torch.equal(inside, function(Q))
+
+    @pytest.mark.parametrize(
+        "function",
+        [
+            pytest.param(lambda q: (q @ q.mT)[:, 0].softmax(-1), id="one head, or 24 classes"),
+            pytest.param(lambda q: (q[:, :, 8:16] @ q.mT).softmax(-1), id="a chunk of queries"),
+            pytest.param(compiled(lambda q: (q[:, :, :8] @ q.mT).softmax(-1)), id="compiled"),
+            pytest.param(
+                lambda q: by_hand(q.view(4, 2, 6, 8), CAUSAL[:6, :6]), id="windows, or images"
+            ),
+        ],
+    )
+    def test_what_may_fit_the_pack_by_chance_gives_a_warning(self, function):
+        with pytest.warns(UserWarning, match="may have been mixed.*a softmax"):
+            beside_a_good_call(function)
 
     def test_threads_with_a_block_each(self):
         both_open = threading.Barrier(2, timeout=60)

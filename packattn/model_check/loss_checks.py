@@ -176,7 +176,8 @@ class LossChecks:
         else:
             return {}
         # Collators make labels of the ids, which would be out of range for a tagger.
-        return given if given[name].is_floating_point() or given[name].max() < self._classes else {}
+        classes = max(self._classes, 2)  # one logit stands for two
+        return given if given[name].is_floating_point() or given[name].max() < classes else {}
 
     @property
     def _ignore_index(self) -> int:

@@ -187,12 +187,13 @@ def _read(output: Any, batch: LocatedBatch) -> ModelResult:
         if count and len(path) > 1:  # a value for each layer
             continue
         name = name or f"output {count}"
-        result.classes = result.classes or x.shape[-1]
         plainly_by_token = x.shape[:2] == grid and grid[1] not in x.shape[2:]
         if (not count or plainly_by_token) and (by_token := batch.by_token(x)) is not None:
+            result.classes = result.classes or (by_token.shape[-1] if by_token.ndim > 2 else 1)
             by_token = thin(by_token, _MOST_FEATURES) if by_token.ndim > 2 else by_token
             result.outputs[name] = [by_token[at].to("cpu", copy=True) for at in batch.places]
         elif batch.is_by_document(x):
+            result.classes = result.classes or (x.shape[-1] if x.ndim > 1 else 1)
             x = thin(x, _MOST_FEATURES) if x.ndim > 1 else x
             result.outputs[name] = list(x.to("cpu", copy=True))
             result.pooled.add(name)

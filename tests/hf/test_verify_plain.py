@@ -81,6 +81,17 @@ def test_a_sound_model_passes_every_check(dtype):
     ]
 
 
+@pytest.mark.parametrize("arrange", [lambda x: x[..., 0], lambda x: x.mT], ids=["values", "mT"])
+def test_an_output_whose_last_axis_is_the_tokens(arrange):
+    class Rearranged(PackedGPT):
+        def forward(self, idx, pos=None):
+            return arrange(super().forward(idx, idx, pos)[0])
+
+    failures, report = run(Rearranged())
+    assert not failures
+    assert "gradient" in [finding.name for finding in report.findings]
+
+
 def test_positions_that_do_not_restart():
     finding = only("alone", NanoGPT())
     assert finding.module == "wpe"

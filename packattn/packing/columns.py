@@ -28,7 +28,7 @@ _ARRAY_INPUTS = re.compile(
     r"|(entity|router)_labels"
 )
 _NUMBER_INPUTS = re.compile(
-    r"(next_sentence|sentence_order)_label|mc_(labels|token_ids)|(start|end)_positions|task_ids"
+    r"(next_sentence|sentence_order)_label|mc_(labels|token_ids)|(start|end)_positions"
 )
 _BOOKKEEPING = frozenset(
     {"document_ids", "length", "offset_mapping", "special_tokens_mask", "word_ids"}
@@ -56,11 +56,9 @@ def model_inputs(row: Mapping[str, Any]) -> list[str]:
 
 
 def _is_model_input(key: str, value: Any) -> bool:
-    if key in KEYWORD_INPUTS or _NUMBER_INPUTS.fullmatch(key):
-        return holds_input(key, value)
-    return (
-        bool(_ARRAY_INPUTS.fullmatch(key)) and is_numeric_array(value) and holds_input(key, value)
-    )
+    if key in KEYWORD_INPUTS or _ARRAY_INPUTS.fullmatch(key):
+        return is_numeric_array(value) and holds_input(key, value)
+    return bool(_NUMBER_INPUTS.fullmatch(key)) and holds_input(key, value)
 
 
 def refuse_inputs(keys: list[str], name: str) -> None:
@@ -93,6 +91,8 @@ def holds_input(key: str, value: Any) -> bool:
     """Whether there are numbers in it. Processors also give token types to text, all of them 0."""
     if key == "mm_token_type_ids" and value is not None:
         return bool(as_array(value).any())
+    if key in KEYWORD_INPUTS and isinstance(value, numbers.Number):  # such as an example's index
+        return False
     while isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.dtype(object):
         value = next((part for part in value if part is not None), None)
     if isinstance(value, (np.ndarray, np.generic)):

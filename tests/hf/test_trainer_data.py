@@ -43,7 +43,7 @@ def test_images_are_refused_by_name(container):
 @pytest.mark.filterwarnings("error:the column")
 @pytest.mark.parametrize("remove", [True, False])
 def test_harmless_columns_change_nothing(container, remove):
-    extra = {"text": "a", "id": 3, "document_ids": [0], "label": "good"}
+    extra = {"text": "a", "id": 3, "seq_idx": 3, "document_ids": [0], "label": "good"}
     data = container([example | extra for example in EXAMPLES])
     trainer = packed(data=data, args=arguments(remove_unused_columns=remove))
     torch.testing.assert_close(trained(trainer), trained(unpacked()))

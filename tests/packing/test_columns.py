@@ -27,7 +27,6 @@ IDS = {"input_ids": [5, 6, 7]}
         ("cu_seq_lens_q", [0, 1, 3]),
         ("next_sentence_label", 0),
         ("start_positions", 1),
-        ("task_ids", torch.tensor(2)),
     ],
 )
 def test_an_input_of_models_is_refused_by_name_unless_it_is_ignored(name, value):
@@ -41,6 +40,8 @@ def test_harmless_columns_give_no_error_and_no_warning():
     extra = {
         "text": "a b c",
         "id": 7,
+        "seq_idx": 4,
+        "task_ids": 2,  # PEFT's Poly raises by itself if it gets none
         "score": 0.5,
         "video": 1234,
         "image": "cat.png",

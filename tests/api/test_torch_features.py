@@ -71,6 +71,15 @@ def test_new_lengths_cause_no_new_compile(kind):
         )
 
 
+def test_a_list_of_offsets_compiles_again_for_each_count_as_promise_4_says():
+    compiled = torch.compile(packattn.attention, backend="eager", fullgraph=True, dynamic=True)
+    leaves = inputs()
+    expected = packattn.reference_attention(*leaves, [0, 4, 10])
+    torch.testing.assert_close(compiled(*leaves, [0, 4, 10]), expected)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="ecomp"):
+        compiled(*leaves, [0, 4, 7, 10])
+
+
 def test_inductor_with_every_option():
     needs("g++")
 

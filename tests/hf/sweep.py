@@ -69,10 +69,13 @@ def judge_type(model_type):
 
 
 def verdict_on_type(verdicts):
-    """A fault in any class, or else a match in any, or else the commonest refusal."""
+    """A fault in any class, or else a match in any, or else the commonest refusal.
+
+    A refused head says nothing of the model below it.
+    """
     counts = Counter(verdict for verdict, _ in verdicts.values())
     decisive = (verdict for verdict in (*FAULTS, MATCHES) if verdict in counts)
-    commonest = min(counts, key=lambda x: (x == UNBUILT, x == ROW_HEAD, -counts[x], x))
+    commonest = min(counts, key=lambda x: (x == ROW_HEAD, x == UNBUILT, -counts[x], x))
     return next(decisive, commonest)
 
 

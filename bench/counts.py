@@ -8,20 +8,16 @@ These are counts, not speeds. Each contender must pass the accuracy check.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import emulator
-import packattn
 from bench import fa2
-from emulator import extension
+from bench.contenders import CONTENDERS
 from packattn import tables
 from packattn.backend_checks import accuracy
-from packattn.backend_checks.config import Inputs, Results
 from packattn.bench import results, workloads
 from packattn.bench.case import Case
 
@@ -42,26 +38,6 @@ class Counts(NamedTuple):
         return cls(**sums, launches=len(launches))
 
 
-def _ours(case: Case, inputs: Inputs, **options: Any) -> Results:
-    q, k, v = (x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
-    out = packattn.attention(q, k, v, case.offsets, causal=case.causal, **options)
-    dq, dk, dv = torch.autograd.grad(out, (q, k, v), inputs.d_out)
-    return {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
-
-
-def _cuda(case: Case, inputs: Inputs, deterministic: bool) -> Results:
-    with extension.installed():
-        return _ours(case, inputs, backend="cuda", deterministic=deterministic)
-
-
-CONTENDERS: dict[str, Callable[[Case, Inputs], Results]] = {
-    "flash-attn-2": fa2.run,
-    "cuda": partial(_cuda, deterministic=True),
-    "cuda-nondet": partial(_cuda, deterministic=False),
-    "triton": partial(_ours, backend="triton"),
-}
-
-
 def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Case:
     """One KV head: every count is proportional to their number."""
     lengths = tuple(workloads.lengths_of(workload, tokens))
@@ -74,8 +50,8 @@ def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Ca
 def count(contender: str, case: Case, arch: str) -> Counts:
     inputs = case.inputs()
     with emulator.gpu(arch) as gpu:
-        found = CONTENDERS[contender](case, inputs)
-    accuracy.compare_large(found, inputs, case.offsets, causal=case.causal)
+        forward, backward = CONTENDERS[contender](case, inputs)
+    accuracy.compare_large(forward | backward, inputs, case.offsets, causal=case.causal)
     return Counts.of(gpu.launches)
 
 

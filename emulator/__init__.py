@@ -13,7 +13,8 @@ from emulator.errors import (
     UndefinedError,
 )
 from emulator.runtime import link
-from emulator.session import compile_only, gpu
+from emulator.session import compile_only, gpu, simulated_gpu
+from emulator.simulation import SimulatedLaunch
 
 __all__ = [
     "AccessError",
@@ -26,8 +27,10 @@ __all__ = [
     "LaunchRecord",
     "NotEmulatedError",
     "RaceError",
+    "SimulatedLaunch",
     "UndefinedError",
     "compile_only",
     "gpu",
     "link",
+    "simulated_gpu",
 ]

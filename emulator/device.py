@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import Generic, TypeVar
 
 from emulator import library, ptx, targets
 from emulator.errors import BY_CHECK, EmulationError, LaunchError
@@ -14,6 +16,7 @@ from emulator.program import HostBuffer, Program
 
 Shape = tuple[int, int, int]
 Allocation = tuple[int, int]  # an address and a size
+Record = TypeVar("Record")
 
 # By bit, as `Counters::note` in native/machine.h sets them.
 _LAYOUTS = [
@@ -44,11 +47,13 @@ class LaunchRecord:
 
 
 @dataclass
-class EmulatedGpu:
+class StandInGpu(ABC, Generic[Record]):
+    """Checks each launch as the driver would, and keeps a record of it."""
+
     target: targets.GpuModel
     seed: int
     instruction_limit: int
-    launches: list[LaunchRecord] = field(default_factory=list)
+    launches: list[Record] = field(default_factory=list)
 
     def launch(
         self,
@@ -60,7 +65,7 @@ class EmulatedGpu:
         allocations: Iterable[Allocation],
         *,
         copies_need_fence: bool = True,
-    ) -> LaunchRecord:
+    ) -> Record:
         """Runs `program` to its end. It may address `allocations` and its module's variables."""
         shared_bytes += program.static_shared_bytes
         if problem := self._refusal(program, grid, block, shared_bytes, arguments):
@@ -84,16 +89,11 @@ class EmulatedGpu:
             copies_need_fence,
             reached,
         )
-        report = library.NativeReport()
-        if not library.load().launch_kernel(program.handle, launch, ctypes.byref(report)):
-            raise _error(program, report)
-        instructions, flops, requested, touched, conflicts, met = report.counters
-        counts = instructions, flops, requested, touched, conflicts
-        layouts = frozenset(name for bit, name in enumerate(_LAYOUTS) if met >> bit & 1)
-        self.launches.append(
-            LaunchRecord(program.name, grid, block, *counts, layouts, program, bytes(reached))
-        )
+        self.launches.append(self._run(program, launch))
         return self.launches[-1]
+
+    @abstractmethod
+    def _run(self, program: Program, launch: library.NativeLaunch) -> Record: ...
 
     def _refusal(
         self, program: Program, grid: Shape, block: Shape, shared: int, arguments: Sequence[bytes]
@@ -128,6 +128,25 @@ class EmulatedGpu:
         if sizes != wanted:
             return f"its parameters have {wanted} bytes, and the arguments have {sizes}"
         return None
+
+
+class EmulatedGpu(StandInGpu[LaunchRecord]):
+    def _run(self, program: Program, launch: library.NativeLaunch) -> LaunchRecord:
+        counters = library.NativeCounters()
+        execute(library.load().launch_kernel, program, launch, counters)
+        instructions, flops, requested, touched, conflicts, met = counters
+        counts = instructions, flops, requested, touched, conflicts
+        layouts = frozenset(name for bit, name in enumerate(_LAYOUTS) if met >> bit & 1)
+        shapes = tuple(launch.grid), tuple(launch.block)
+        reached = ctypes.string_at(launch.reached, len(program.entry.body.statements))
+        return LaunchRecord(program.name, *shapes, *counts, layouts, program, reached)
+
+
+def execute(function: Callable[..., bool], program: Program, *arguments: object) -> None:
+    """Calls a function of the executor on `program`, and raises what it reports."""
+    report = library.NativeReport()
+    if not function(program.handle, *arguments, report):
+        raise _error(program, report)
 
 
 def _allotted(registers: int) -> int:

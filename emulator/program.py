@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
@@ -65,15 +66,24 @@ class Program:
             **_CONSTANTS,
         }
         self._bits = {**dict.fromkeys(_SPECIAL, 32), "_": 64, **body.registers}
-        self._slots: dict[str | int, int] = {name: i for i, name in enumerate(_SPECIAL)}
-        self._slot_count = len(_SPECIAL)
         self.handle = self._load()
+
+    def with_body(self, body: ptx.Body) -> Program:
+        """Other statements, on the same variables."""
+        program = copy.copy(self)
+        program.entry = copy.copy(self.entry)
+        program.entry.body = body
+        program._symbols = self._symbols | body.labels
+        program.handle = program._load()
+        return program
 
     def quote(self, line: int) -> str:
         origin = next((s.origin for s in self.entry.body.statements if s.line == line), "")
         return f"PTX line {line}{origin and f' ({origin})'}: {self.entry.module.line(line)[:200]}"
 
     def _load(self) -> int:
+        self._slots: dict[str | int, int] = {name: i for i, name in enumerate(_SPECIAL)}
+        self._slot_count = len(_SPECIAL)
         statements = self.entry.body.statements
         end = ptx.Statement("exit", (), None, statements[-1].line if statements else 1, "")
         encoded = [(s, b"".join(self._encode(s))) for s in map(self._lowered, (*statements, end))]

@@ -33,7 +33,7 @@ from unittest import mock
 import torch
 
 from emulator import binaries, build, ptx, targets, tensor_map
-from emulator.device import Allocation, EmulatedGpu
+from emulator.device import Allocation, StandInGpu
 from emulator.errors import AccessError, EmulationError, LaunchError, NotEmulatedError
 from emulator.program import Program
 
@@ -44,7 +44,7 @@ _MAX_DYNAMIC_SHARED_MEMORY, _SHARED_MEMORY_CARVEOUT = 8, 9  # of cudaFuncAttribu
 class _Context:
     """What the runtime knows during one `emulator.gpu` block."""
 
-    device: EmulatedGpu
+    device: StandInGpu[Any]
     storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -69,7 +69,7 @@ def link(objects: Iterable[Path], name: str = "kernels.so") -> Path:
 
 
 @contextmanager
-def attached(device: EmulatedGpu) -> Iterator[None]:
+def attached(device: StandInGpu[Any]) -> Iterator[None]:
     context, data_ptr = _Context(device), torch.Tensor.data_ptr
 
     def recording_data_ptr(tensor: torch.Tensor) -> int:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
 import triton
 
 from emulator import runtime
-from emulator.device import EmulatedGpu
+from emulator.device import EmulatedGpu, StandInGpu
 from emulator.errors import EmulationError
+from emulator.simulation import SimulatedGpu
 from emulator.targets import GPU_MODELS, TARGETS, GpuModel
 from emulator.triton_driver import StandInDriver
 from packattn.backends import gpu as packattn_gpu
@@ -24,12 +26,16 @@ def gpu(arch: str, *, seed: int = 0, instruction_limit: int = 2**27) -> Iterator
     `seed` chooses the order of blocks and warps. A block that runs more than `instruction_limit`
     warp instructions counts as hung.
     """
-    if arch not in TARGETS:
-        raise ValueError(f"arch must be one of {', '.join(TARGETS)}, not {arch!r}")
-    if triton.knobs.runtime.interpret:
-        raise EmulationError("with TRITON_INTERPRET set, Triton compiles no PTX to emulate")
-    device = EmulatedGpu(TARGETS[arch], seed, instruction_limit)
-    with _drivers(device.target, device), runtime.attached(device), _fresh_memory_holds_nan():
+    device = EmulatedGpu(_target(arch), seed, instruction_limit)
+    with _installed(device):
+        yield device
+
+
+@contextmanager
+def simulated_gpu(arch: str) -> Iterator[SimulatedGpu]:
+    """Like `gpu`, but each launch gives its schedule, and leaves garbage in place of results."""
+    device = SimulatedGpu(_target(arch), seed=0, instruction_limit=2**32)
+    with _installed(device):
         yield device
 
 
@@ -42,8 +48,22 @@ def compile_only(arch: str) -> Iterator[None]:
         yield
 
 
+def _target(arch: str) -> GpuModel:
+    if arch not in TARGETS:
+        raise ValueError(f"arch must be one of {', '.join(TARGETS)}, not {arch!r}")
+    return TARGETS[arch]
+
+
 @contextmanager
-def _drivers(model: GpuModel, emulated: EmulatedGpu | None) -> Iterator[None]:
+def _installed(device: StandInGpu[Any]) -> Iterator[None]:
+    if triton.knobs.runtime.interpret:
+        raise EmulationError("with TRITON_INTERPRET set, Triton compiles no PTX to emulate")
+    with _drivers(device.target, device), runtime.attached(device), _fresh_memory_holds_nan():
+        yield
+
+
+@contextmanager
+def _drivers(model: GpuModel, emulated: StandInGpu[Any] | None) -> Iterator[None]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", StandInDriver(model, emulated)),
         mock.patch.object(packattn_gpu, "driver", _CpuAsGpuDriver(model)),

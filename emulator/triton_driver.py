@@ -15,7 +15,7 @@ from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.runtime.cache import get_cache_manager
 
 from emulator import binaries, ptx, targets, tensor_map
-from emulator.device import Allocation, EmulatedGpu
+from emulator.device import Allocation, StandInGpu
 from emulator.errors import LaunchError, NotEmulatedError
 from emulator.program import Program
 
@@ -30,7 +30,7 @@ class StandInDriver:
     Launches run on `emulated`. If that is None, they do nothing.
     """
 
-    def __init__(self, gpu: targets.GpuModel, emulated: EmulatedGpu | None) -> None:
+    def __init__(self, gpu: targets.GpuModel, emulated: StandInGpu[Any] | None) -> None:
         self.gpu, self.emulated = gpu, emulated
         self.utils, self.launcher_cls = self, _Launcher
 
@@ -43,7 +43,7 @@ class StandInDriver:
         """Triton keeps compiled kernels by device, so each architecture has an index of its own."""
         return 1000 + list(targets.GPU_MODELS).index(self.gpu.arch)
 
-    def get_current_stream(self, device: int | None = None) -> EmulatedGpu | None:
+    def get_current_stream(self, device: int | None = None) -> StandInGpu[Any] | None:
         """The emulated GPU travels as the stream, because Triton's cached launchers outlive it."""
         return self.emulated
 
@@ -67,7 +67,7 @@ class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self._types, self._metadata = tuple(source.signature.values()), metadata
 
-    def __call__(self, x: int, y: int, z: int, device: EmulatedGpu | None, *rest: Any) -> None:
+    def __call__(self, x: int, y: int, z: int, device: StandInGpu[Any] | None, *rest: Any) -> None:
         metadata = self._metadata
         if device is None or x * y * z == 0:  # Triton's own launcher also skips an empty grid
             return

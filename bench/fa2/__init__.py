@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -28,7 +29,7 @@ class _Fa2Arguments(ctypes.Structure):
     )
 
 
-def run(case: Case, inputs: Inputs) -> Results:
+def run(case: Case, inputs: Inputs) -> Iterator[Results]:
     """Allocates as `flash_attn_varlen_func` does with its defaults. Call it in `emulator.gpu`."""
     if case.dtype != torch.bfloat16 or not case.causal:
         raise ValueError("only FlashAttention's causal bfloat16 kernels are compiled")
@@ -61,11 +62,14 @@ def run(case: Case, inputs: Inputs) -> Results:
         kv_heads=case.kv_heads,
     )
     library = _load(case.head_dim)
-    for function in library.fa2_forward, library.fa2_backward:
+    for function, results in (
+        (library.fa2_forward, {"out": out}),
+        (library.fa2_backward, {"dq": d_q, "dk": d_k, "dv": d_v}),
+    ):
         function.restype = ctypes.c_char_p
         if error := function(ctypes.byref(arguments)):
             raise RuntimeError(f"FlashAttention 2 failed: {error.decode()}")
-    return {"out": out, "dq": d_q, "dk": d_k, "dv": d_v}
+        yield results
 
 
 @cache

@@ -158,6 +158,7 @@ Action copy(Decoder& d) {
   return
       [=, shared = d.address(!loads), global = d.address(loads), size = is_tensor ? 0 : d.slot(2),
        barrier = d.address(loads ? 3 - is_tensor : 0)](Warp& w) {
+        w.note_work();
         for_each_lane(w.active, [&](int l) {
           const Transfer transfer =
               is_tensor ? box_of_tensor(w, l, shared.of(w, l), tensor, loads)

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "kernel.h"
+#include "simulation.h"
 
 namespace emulator {
 
@@ -17,11 +17,28 @@ struct EncodedTerm {
 };
 
 struct Report {
-  Counters counters;
   int32_t check;
   uint32_t line;
   char place[128], message[8192];
 };
+
+template <typename Body>
+bool succeeds(Report* report, Body body) {
+  try {
+    body();
+    return true;
+  } catch (const Failure& failure) {
+    report->check = int(failure.fault.check);
+    report->line = failure.line;
+    std::snprintf(report->place, sizeof report->place, "%s", failure.place.c_str());
+    std::snprintf(report->message, sizeof report->message, "%s", failure.fault.message.c_str());
+  } catch (const std::exception& error) {
+    report->check = int(Check::kUnsupported);
+    std::snprintf(report->message, sizeof report->message, "too large for this host (%s)",
+                  error.what());
+  }
+  return false;
+}
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -50,21 +67,13 @@ bool append_instruction(Kernel* kernel, const char* opcode, const EncodedTerm* t
   }
 }
 
-bool launch_kernel(const Kernel* kernel, const Launch* launch, Report* report) {
-  try {
-    report->counters = run(*kernel, *launch);
-    return true;
-  } catch (const Failure& failure) {
-    report->check = int(failure.fault.check);
-    report->line = failure.line;
-    std::snprintf(report->place, sizeof report->place, "%s", failure.place.c_str());
-    std::snprintf(report->message, sizeof report->message, "%s", failure.fault.message.c_str());
-  } catch (const std::exception& error) {
-    report->check = int(Check::kUnsupported);
-    std::snprintf(report->message, sizeof report->message, "too large for this host (%s)",
-                  error.what());
-  }
-  return false;
+bool launch_kernel(const Kernel* kernel, const Launch* launch, Counters* counters, Report* report) {
+  return succeeds(report, [&] { *counters = run(*kernel, *launch); });
+}
+
+bool simulate_kernel(const Kernel* kernel, const Launch* launch, const Machine* machine,
+                     Schedule* schedule, Report* report) {
+  return succeeds(report, [&] { *schedule = simulate(*kernel, *launch, *machine); });
 }
 
 }  // extern "C"

@@ -3,13 +3,18 @@
 namespace emulator {
 namespace {
 
-constexpr int kSector = 32;
 constexpr int kRead = int(Use::kRead), kWrite = int(Use::kWrite), kAtomic = int(Use::kAtomic);
 
 }  // namespace
 
-GlobalMemory::GlobalMemory(const Span* spans, int count) {
-  for (int i = 0; i < count; ++i) allocations_.push_back({spans[i], nullptr});
+GlobalMemory::GlobalMemory(const Span* spans, int count, Cache* cache) : cache_(cache) {
+  for (int i = 0; i < count; ++i) allocations_.push_back({spans[i], lines(spans, i), nullptr});
+}
+
+uint32_t GlobalMemory::lines(const Span* spans, int count) {
+  uint32_t total = 0;
+  for (int i = 0; i < count; ++i) total += spans[i].size / kLine + 1;
+  return total;
 }
 
 void GlobalMemory::begin_block() {
@@ -48,6 +53,12 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
     fail(Check::kAccess, stamp.lane, verb(use), " ", size, " bytes at the misaligned address ",
          Hex{address});
   }
+  bytes_requested += size;
+  if (cache_) {  // on a GPU an allocation starts a line
+    const uint64_t offset = address - allocation.start;
+    cache_->access(allocation.first_line + offset / kLine, offset % kLine / kSector, use);
+    return reinterpret_cast<uint8_t*>(address);
+  }
   if (!allocation.sectors) {
     void* const zeros = std::calloc(allocation.size / kSector + 2, sizeof(Sector));
     if (!zeros) fail(Check::kUnsupported, stamp.lane, "the host has no memory for the checks");
@@ -81,7 +92,6 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
   };
   bytes_touched +=
       kSector * ((use != Use::kWrite && is_new(kRead)) + (use != Use::kRead && is_new(kWrite)));
-  bytes_requested += size;
   mine[int(use)] |= bytes;
   return reinterpret_cast<uint8_t*>(address);
 }

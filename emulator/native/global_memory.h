@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "order.h"
+#include "cache.h"
 
 namespace emulator {
 
@@ -15,8 +15,12 @@ struct Span {
 
 class GlobalMemory {
  public:
-  // The spans are sorted and disjoint.
-  GlobalMemory(const Span* spans, int count);
+  // The spans are sorted and disjoint. With a `cache`, accesses go through it, and races go
+  // unchecked.
+  GlobalMemory(const Span* spans, int count, Cache* cache);
+
+  static uint32_t lines(const Span* spans, int count);  // of a cache, that the spans can touch
+  bool is_checked() const { return !cache_; }
 
   // Blocks run one after another.
   void begin_block();
@@ -48,6 +52,7 @@ class GlobalMemory {
     void operator()(Sector* sectors) const { std::free(sectors); }
   };
   struct Allocation : Span {
+    uint32_t first_line;
     std::unique_ptr<Sector[], Free> sectors;  // from calloc, so untouched pages cost nothing
 
     bool holds(uint64_t address, int bytes) const {
@@ -60,6 +65,7 @@ class GlobalMemory {
                           uint64_t address) const;
 
   std::vector<Allocation> allocations_;
+  Cache* cache_;
   Allocation* recent_ = nullptr;
   uint32_t block_ = 0;
   bool handed_over_ = false;

@@ -15,6 +15,12 @@ void Kernel::append(std::string_view opcode, std::vector<Operand> given, const T
     d.take("uni");
     instruction.kind = d.is("bra") ? Instruction::kBranch : Instruction::kExit;
     if (d.is("bra")) instruction.target = d.constant(0);
+  } else if (d.is("omitted")) {  // stands for the instructions that skeleton.py left out
+    instruction.action = [more = d.constant(0) - 1, flops = d.constant(1)](Warp& w) {
+      w.block->counters.instructions += more;
+      w.block->counters.tensor_flops += flops;
+      if (flops) w.note_work();
+    };
   } else {
     for (const auto decode :
          {decode_integer, decode_floating, decode_conversion, decode_bulk_copy, decode_mbarrier,

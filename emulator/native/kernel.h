@@ -47,6 +47,9 @@ struct Launch {
   uint64_t seed, instruction_limit;
   bool copies_need_fence;  // whether cp.async writes through the generic proxy
   bool* reached;           // one for each instruction, set if a thread executes it
+
+  int threads() const { return block[0] * block[1] * block[2]; }
+  uint64_t blocks() const { return uint64_t{grid[0]} * grid[1] * grid[2]; }
 };
 
 // A Fault, with its place.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "global_memory.h"
+#include "jobs.h"
 #include "shared_memory.h"
 
 namespace emulator {
@@ -108,6 +109,8 @@ struct Warp : WarpState {
     return {view, {time, view.agent(queue), uint8_t(lane)}, use, line};
   }
 
+  void note_work() const;
+
   // Whether all of `members` that have not exited are here. If not, it waits for them.
   bool gathered(LaneMask members = kAllLanes);
 };
@@ -148,6 +151,7 @@ struct Block {
   SharedMemory shared;
   Span parameters;  // where the host has them
   Counters counters{};
+  Jobs jobs{};
 
   std::vector<Warp> warps{};
   std::array<NamedBarrier, 16> barriers{};
@@ -161,5 +165,7 @@ struct Block {
   void release_if_complete(NamedBarrier& barrier);
   Mbarrier& mbarrier(const Warp& warp, int lane, uint32_t address);
 };
+
+inline void Warp::note_work() const { block->jobs.note_work(index); }
 
 }  // namespace emulator

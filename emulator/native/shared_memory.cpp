@@ -4,10 +4,13 @@
 
 namespace emulator {
 
-SharedMemory::SharedMemory(uint32_t size, bool copies_need_fence)
-    : bytes_(size), history_((size + 15) / 16), copies_need_fence_(copies_need_fence) {}
+SharedMemory::SharedMemory(uint32_t size, bool copies_need_fence, bool checks_races)
+    : bytes_(size),
+      history_(checks_races ? (size + 15) / 16 : 0),
+      copies_need_fence_(copies_need_fence) {}
 
 void SharedMemory::reset() {
+  if (history_.empty()) return;
   std::fill(bytes_.begin(), bytes_.end(), 0xff);  // NaN in every format
   for (auto& records : history_) records.clear();
 }
@@ -28,6 +31,7 @@ uint8_t* SharedMemory::visit(const Access& access, uint64_t address, int size, c
          offset, " of shared memory");
   }
   uint8_t* const place = &bytes_[offset];
+  if (history_.empty()) return place;
   const uint16_t bytes = ((1u << size) - 1) << offset % 16;
   std::vector<Record>& records = history_[offset / 16];
   const bool needs_fence = stamp.in_async_proxy();

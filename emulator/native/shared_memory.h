@@ -10,7 +10,7 @@ constexpr uint32_t kSharedStart = 1024;
 
 class SharedMemory {
  public:
-  SharedMemory(uint32_t size, bool copies_need_fence);
+  SharedMemory(uint32_t size, bool copies_need_fence, bool checks_races);
   void reset();
 
   // `size` is a power of two up to 16, and `address` must be a multiple of it.
@@ -34,7 +34,7 @@ class SharedMemory {
   [[noreturn]] void report(const Access& access, const Record& earlier, uint64_t address) const;
 
   std::vector<uint8_t> bytes_;
-  std::vector<std::vector<Record>> history_;
+  std::vector<std::vector<Record>> history_;  // empty if races go unchecked
   bool copies_need_fence_;
 };
 

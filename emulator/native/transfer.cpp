@@ -30,7 +30,7 @@ struct Places {
       if (space < Space::kShared || space > Space::kParameter) space = Space::kGlobal;
       for (uint64_t& each : addresses) each -= window(space);
     }
-    if (space == Space::kShared) {
+    if (space == Space::kShared && w.block->global.is_checked()) {
       w.block->counters.bank_conflicts += bank_conflicts(addresses, lanes, size);
     }
   }
@@ -101,6 +101,7 @@ Action store(Decoder& d) {
   return [=, to = d.address(0), from = Vector(d, 1)](Warp& w) {
     const Places places(w, space, to, from.bytes(), w.active);
     const Use use = is_strong && places.space == Space::kGlobal ? Use::kAtomic : Use::kWrite;
+    if (places.space == Space::kGlobal) w.note_work();
     for_each_lane(w.active, [&](int l) {
       uint8_t data[24];
       from.spill(w, l, data);
@@ -117,6 +118,7 @@ Action atomic(Decoder& d) {
   const bool returns = d.is("atom"), swaps = d.take("cas");
   const Space space = d.take_space();
   const Reduction reduction = swaps ? Reduction::kExchange : take_reduction(d);
+  const bool hands_over = d.take_one({"acquire", "release", "acq_rel"}) >= 0;
   take_hints(d);
   d.take("noftz");
   d.require(reduction != Reduction::kNone);
@@ -128,7 +130,11 @@ Action atomic(Decoder& d) {
   return [=, at = d.address(returns), expected = d.slot(returns + 1)](Warp& w) {
     const Places places(w, space, at, values.bytes(), w.active);
     const Type type = values.type;
-    if (returns && places.space == Space::kGlobal) w.block->global.note_handover();
+    if (places.space == Space::kGlobal) {
+      if (returns) w.block->global.note_handover();
+      returns && !hands_over && type.is_integer() ? w.block->jobs.note_ticket(w.index)
+                                                  : w.note_work();
+    }
     for_each_lane(w.active, [&](int l) {
       uint8_t* place = places.reach(w, Use::kAtomic, l);
       uint8_t old[16];
@@ -163,6 +169,7 @@ Action copy_async(Decoder& d) {
   return [=, to = d.address(0), from = d.address(1), limit = d.term(last)](Warp& w) {
     const Places places(w, Space::kShared, to, size, w.active);
     const uint32_t time = w.copies.issue(w.active);
+    w.note_work();
     for_each_lane(w.active, [&](int l) {
       const uint32_t given = w.get(limit.slot, l);
       const uint32_t present = limit.is_predicate ? (given ? 0 : size) : given;

@@ -11,7 +11,6 @@ from bench.contenders import CONTENDERS
 from emulator.targets import TARGETS
 
 SMS = TARGETS["sm_80"].multiprocessors
-CACHE_BYTES = 20 * 2**20
 BLOCK = 4096
 
 
@@ -61,7 +60,8 @@ def test_a_heavy_ticket_costs_more_when_it_comes_last():
         simulate(_by_ticket, SMS, steps, torch.zeros(1).int(), len(steps))
         for steps in ([20, *light], [*light, 20])
     )
-    assert first.busy_share > 0.9 and last.busy_share < 0.6
+    assert first.busy_share > 0.9
+    assert last.busy_share < 0.6
 
 
 def test_blocks_and_tickets_without_work_are_empty():
@@ -71,11 +71,12 @@ def test_blocks_and_tickets_without_work_are_empty():
     assert (blocks.jobs, blocks.empty_jobs) == (tickets.jobs, tickets.empty_jobs) == (432, 216)
 
 
-@pytest.mark.parametrize(("size", "reads"), [(CACHE_BYTES, 1), (CACHE_BYTES + 4 * BLOCK, 2)])
-def test_a_sweep_is_read_again_once_it_outgrows_half_of_l2(size, reads):
+@pytest.mark.parametrize(("mebibytes", "reads"), [(19, 1), (21, 2)])
+def test_a_sweep_is_read_again_once_it_outgrows_half_of_l2(mebibytes, reads):
+    source = torch.zeros(mebibytes * 2**18)
     with emulator.simulated_gpu("sm_80") as gpu:
-        _read_twice[(1,)](torch.zeros(size // 4), torch.zeros(BLOCK), size // 4 // BLOCK)
-    assert gpu.launches[0].dram_bytes == reads * size + 4 * BLOCK
+        _read_twice[(1,)](source, torch.zeros(BLOCK), len(source) // BLOCK, num_warps=1)
+    assert gpu.launches[0].dram_bytes == reads * source.nbytes + 4 * BLOCK
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/params.h"
+#include "common/shared_memory_limits.h"
 #include "common/status.h"
 
 namespace packattn {
@@ -28,11 +29,7 @@ void launch(void (*kernel)(Arguments...), LaunchShape shape, const CudaDevice& d
             Arguments... arguments) {
   if (shape.blocks > INT32_MAX) throw std::length_error("too many documents times KV heads");
   const void* entry = reinterpret_cast<const void*>(kernel);
-  if (shape.shared_bytes >= 48 * 1024) {  // at the limit too, in case a GPU reserves part of it
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes),
-          "reserve shared memory");
-  }
+  device.limits->reserve(entry, shape.shared_bytes);
   void* pointers[] = {&arguments...};
   check(cudaLaunchKernel(entry, dim3(shape.blocks), dim3(shape.threads), pointers,
                          shape.shared_bytes, static_cast<cudaStream_t>(device.stream)),

@@ -75,12 +75,15 @@ struct BackwardParams : AttentionParams {
   float* workspace;    // null if backward_workspace_bytes() is 0
 };
 
+class SharedMemoryLimits;
+
 // The GPU and the stream of a launch.
 struct CudaDevice {
   int index;       // negative for the current device
   int capability;  // 80 for sm_80
   int multiprocessors;
   int shared_memory;  // the most bytes that one block can opt in to
+  SharedMemoryLimits* limits;
   void* stream;
 };
 

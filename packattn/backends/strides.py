@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-
 
 def vector_strides(
-    shape: torch.Size, strides: tuple[int, ...], element_size: int
+    shape: tuple[int, ...], strides: tuple[int, ...], element_size: int
 ) -> tuple[int, int, int] | None:
     """The bytes from one row, token and head to the next, if each head is whole aligned vectors."""
     # The stride of an axis of size 1 is never used, and torch leaves any number there.

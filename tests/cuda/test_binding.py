@@ -14,29 +14,21 @@ import packattn
 from emulator import build, extension
 from packattn.backends import cuda, gpu
 from packattn.backends.call import OPTIONS, Call
-from packattn.backends.cuda import compiler
+from packattn.backends.cuda import compiler, launch
 
-ALIGNED = (4096, 0, 128, 128)
-SETUP = {
-    "device_index": -1,
-    "capability": 80,
-    "multiprocessors": 108,
-    "shared_memory": 166912,
+GPU = {"index": -1, "capability": 80, "multiprocessors": 108, "shared_memory": 166912}
+SHAPES = {
     "is_bf16": True,
     "tokens": 8,
     "row_length": 8,
     "heads": 1,
     "kv_heads": 1,
     "head_dim": 64,
+    "num_segments": 1,
+    **{f"{name}_strides": (0, 128, 128) for name in "qkv"},
 }
-INPUTS = {"stream": 0, **dict.fromkeys("qkv", ALIGNED), "num_segments": 1, "cu_seqlens_q": 4096}
-BIND = INPUTS | {
-    "seqused_q": 0,
-    "scale": 1.0,
-    "window_left": -1,
-    "window_right": 0,
-    "deterministic": True,
-}
+SETUP = SHAPES | {"scale": 1.0, "window_left": -1, "window_right": 0, "deterministic": True}
+INPUTS = {"q": 4096, "k": 4096, "v": 4096, "cu_seqlens_q": 4096, "seqused_q": 0}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +53,8 @@ def test_it_imports_with_no_gpu_and_no_torch_and_reports_cudas_error(shipped):
     program = (
         "import sys, _C\n"
         "assert 'torch' not in sys.modules\n"
-        f"_C.CudaSetup(**{SETUP}).bind(**{BIND}).forward(out=4096, lse=4096, workspace=0)"
+        f"setup = _C.CudaSetup(_C.CudaGpu(**{GPU}), **{SETUP})\n"
+        f"setup.forward(0, {tuple(INPUTS.values())}, out=4096, lse=4096, workspace=0)"
     )
     done = subprocess.run(
         [sys.executable, "-c", program],
@@ -81,22 +74,23 @@ def test_it_imports_with_no_gpu_and_no_torch_and_reports_cudas_error(shipped):
         ({"row_length": 3}, "tokens must be a positive multiple of row_length"),
         ({"heads": 2**28}, "must be below INDEX_LIMIT"),
         ({"scale": float("nan")}, "scale must be finite"),
-        ({"k": (4098, 0, 128, 128)}, "k must be aligned"),
-        ({"v": (4096, 0, 136, 128)}, "v must have strides that are multiples of 16"),
+        ({"k": 4098}, "k must be aligned"),
+        ({"v_strides": (0, 136, 128)}, "v must have strides that are multiples of 16"),
         ({"cu_seqlens_q": 0}, "cu_seqlens_q must not be null"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
-    setup, bind = ({name: change.get(name, x) for name, x in d.items()} for d in (SETUP, BIND))
+    setup, inputs = ({name: change.get(name, x) for name, x in d.items()} for d in (SETUP, INPUTS))
     with extension.installed() as module, pytest.raises(ValueError, match=message):
-        module.CudaSetup(**setup).bind(**bind)
+        module.CudaSetup(module.CudaGpu(**GPU), **setup).forward(0, (*inputs.values(),), 16, 16, 0)
 
 
 def test_the_binding_takes_exactly_the_options_that_the_backend_declares():
     with extension.installed() as module:
-        signature = module.CudaSetup.bind.__doc__
+        signature = module.CudaSetup.__init__.__doc__
     _, _, keyword_only = signature.partition(", *, ")
-    assert set(re.findall(r"(\w+): ", keyword_only)) == INPUTS.keys() | set(cuda.SUPPORTS)
+    assert set(re.findall(r"(\w+): ", keyword_only)) == SHAPES.keys() | set(launch.SCALAR_OPTIONS)
+    assert set(cuda.SUPPORTS) == set(launch.SCALAR_OPTIONS) | (INPUTS.keys() & OPTIONS.keys())
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
@@ -116,12 +110,15 @@ def test_every_supported_option_reaches_the_binding_under_its_name(monkeypatch, 
     saved = {"out": x, "lse": torch.zeros(1, 8), "d_out": x, "d_lse": None}
 
     with emulator.gpu("sm_80"), extension.installed() as module:
-        bind = mock.Mock(wraps=module.CudaSetup.bind)
-        monkeypatch.setattr(module.CudaSetup, "bind", lambda self, **named: bind(self, **named))
+        launch._setup.cache_clear()
+        run = mock.Mock(wraps=getattr(module.CudaSetup, direction))
+        monkeypatch.setattr(module.CudaSetup, direction, lambda *arguments: run(*arguments))
+        monkeypatch.setattr(module, "CudaSetup", set_up := mock.Mock(wraps=module.CudaSetup))
         cuda.forward(call) if direction == "forward" else cuda.backward(call, **saved)
 
-    received = {name: value for name, value in bind.call_args.kwargs.items() if name not in INPUTS}
-    assert received == options | {"seqused_q": seqused.data_ptr()}
+    _, _, inputs, *_ = run.call_args.args
+    received = set_up.call_args.kwargs | dict(zip(INPUTS, inputs, strict=True))
+    assert {name: received[name] for name in options} == options | {"seqused_q": seqused.data_ptr()}
 
 
 def test_a_failed_call_to_the_runtime_is_raised(monkeypatch):

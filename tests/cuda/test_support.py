@@ -22,7 +22,7 @@ HOPPER = Target("cuda", "emulated", "sm_90")
 
 @pytest.fixture(autouse=True)
 def _clear_caches():
-    cached = support.kernel_capability, support.why_unsupported, launch._setup
+    cached = support.kernel_capability, support.why_unsupported, launch._gpu, launch._setup
     for function in cached:
         function.cache_clear()
     yield

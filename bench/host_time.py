@@ -1,107 +1,171 @@
-"""The host time of one forward call, up to the launch, beside the least that autograd allows.
+"""The host time of a layer, forward and backward, beside the least that autograd allows.
 
     python -m bench.host_time
 
-Each backend's own launch code runs on small CPU tensors, against a stand-in driver for an A100. So
-this needs no GPU, and leaves out only the launch itself: the call of a compiled Triton kernel on
-its grid, or of the extension's `forward`.
+All of the host path runs: the checks, autograd, the allocations, Triton's launcher, the extension
+and its tensor maps. Only the CUDA driver is replaced, by one that counts its calls, so this needs
+no GPU. A sample is the layers of one model, chained, and then one backward through them all. So
+the start of autograd's engine, which a model pays once, does not dilute the comparison.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from triton.compiler import CompiledKernel
 
-import emulator
 import packattn
+from bench import null_driver
 from packattn import tables
-from packattn.backends import BACKENDS
-from packattn.backends.cuda import extension
-from packattn.bench import results, timer
+from packattn.backends.cuda.compiler import BuildError
+from packattn.bench import options, results, timer, workloads
 
-CALLS = 200  # in each sample
+# Qwen2.5-0.5B on 4,096 tokens, whose kernels are short enough for the host to bound it.
+LAYERS, HEADS, KV_HEADS, HEAD_DIM, TOKENS = 24, 14, 2, 64, 4096
+BACKENDS = "triton", "cuda"
+PASSES = "forward", "backward"
+
+# glibc then keeps freed memory, as torch's allocator does on a GPU, and makes no system call.
+_CACHING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class MinimalAttention(torch.autograd.Function):
-    """The floor: it allocates the same outputs, and saves what any attention must."""
+    """The floor: it allocates the same results, and saves what any attention must."""
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
     ) -> tuple[Tensor, Tensor]:
-        out = torch.empty_like(q)
-        lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+        out, lse = torch.empty_like(q), q.new_empty(HEADS, TOKENS, dtype=torch.float32)
         ctx.save_for_backward(q, k, v, cu_seqlens, out, lse)
+        ctx.set_materialize_grads(False)
         return out, lse
 
-
-def _nothing(*arguments: object) -> None:
-    pass
-
-
-def _no_launcher(kernel: object, grid: object) -> Callable[..., None]:
-    return _nothing
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: None) -> tuple[Tensor | None, ...]:
+        q, k, v, *_ = ctx.saved_tensors
+        return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), None
 
 
-@contextmanager
-def _no_launches() -> Iterator[None]:
-    """Patches with plain functions, since the call of a `Mock` would be timed too."""
-    with ExitStack() as stack:
-        stack.enter_context(emulator.compile_only("sm_80"))
-        stack.enter_context(mock.patch.object(CompiledKernel, "__getitem__", _no_launcher))
-        if extension.why_missing() is None:
-            module = extension.load()
-            stack.enter_context(mock.patch.object(module.CudaCall, "forward", _nothing))
-            stack.enter_context(
-                mock.patch.multiple(module, driver_version=lambda: module.CUDA_VERSION)
-            )
-        yield
+def contenders(backends: list[str]) -> dict[str, Attend]:
+    """The `Layout` is built once for the batch, as the docs advise."""
+    layout = packattn.Layout.from_lengths(workloads.draw("gsm8k", TOKENS, seed=0))
+    cu_seqlens = layout.cu_seqlens
+
+    def minimal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out: Tensor = MinimalAttention.apply(q, k, v, cu_seqlens)[0]  # type: ignore[no-untyped-call]
+        return out
+
+    def ours(backend: str) -> Attend:
+        return lambda q, k, v: packattn.attention(q, k, v, layout, backend=backend)
+
+    return {"minimal": minimal, **{backend: ours(backend) for backend in backends}}
 
 
-@_no_launches()
-def measure(seconds: float) -> dict[str, float]:
-    """Seconds per call. The `Layout` is built once for the batch, as the docs advise."""
-    q, k, v = (torch.zeros(64, n, 128, dtype=torch.bfloat16).requires_grad_() for n in (4, 1, 1))
-    layout = packattn.Layout.from_lengths([20, 44])
+class Stack:
+    """Layers of attention alone. Each one's output is the next one's q, so no other op runs."""
 
-    def repeated(call: Callable[[], object]) -> Callable[[], None]:
-        def run() -> None:
-            for _ in range(CALLS):
-                call()
+    def __init__(self, attend: Attend) -> None:
+        def leaf(heads: int) -> Tensor:
+            return torch.empty(TOKENS, heads, HEAD_DIM, dtype=torch.bfloat16, requires_grad=True)
 
-        return run
+        self._attend, self._q, self._d_out = attend, leaf(HEADS), leaf(HEADS).detach()
+        self._layers = [(leaf(KV_HEADS), leaf(KV_HEADS)) for _ in range(LAYERS)]
+        self._leaves = [self._q, *(x for layer in self._layers for x in layer)]
 
-    tasks = {"minimal": repeated(partial(MinimalAttention.apply, q, k, v, layout.cu_seqlens))}
-    for name in "triton", "cuda":
-        if reason := BACKENDS[name].why_unusable(q.device):
-            print(f"{name} is left out: {reason}")
-        else:
-            tasks[name] = repeated(partial(packattn.attention, q, k, v, layout, backend=name))
-    timings = timer.measure(tasks, q.device, seconds=seconds, cold=False, clock=time.thread_time)
-    return {name: timing.median / CALLS for name, timing in timings.items()}
+    def forward(self) -> Tensor:
+        x = self._q
+        for k, v in self._layers:
+            x = self._attend(x, k, v)
+        return x
+
+    def backward(self, out: Tensor) -> object:
+        return torch.autograd.grad(out, self._leaves, self._d_out)
+
+
+def measure(stacks: dict[str, Stack], seconds: float) -> dict[tuple[str, str], float]:
+    """Seconds of CPU time for a layer, by contender and pass."""
+    tasks: dict[tuple[str, str], timer.Task] = {}
+    for name, stack in stacks.items():
+        tasks[name, "forward"] = stack.forward
+        tasks[name, "backward"] = timer.Staged(stack.forward, stack.backward)
+    cpu = torch.device("cpu")
+    timings = timer.measure(tasks, cpu, seconds=seconds, cold=False, clock=time.thread_time)
+    return {key: timing.median / LAYERS for key, timing in timings.items()}
+
+
+def count_driver_calls(stack: Stack) -> dict[str, dict[str, float]]:
+    """For a layer of a warm `stack`, by pass and function."""
+
+    def counted(step: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+        before, result = null_driver.calls(), step()
+        return result, {
+            name: n / LAYERS for name, n in sorted((null_driver.calls() - before).items())
+        }
+
+    out, forward = counted(stack.forward)
+    return {"forward": forward, "backward": counted(partial(stack.backward, out))[1]}
+
+
+def report(result: dict[str, Any]) -> str:
+    forward, backward = result["seconds"], result["backward_seconds"]
+    floor = forward["minimal"] + backward["minimal"]
+    times = [["µs a layer", *PASSES, "both", "relative"]]
+    for name in forward:
+        both = forward[name] + backward[name]
+        cells = (f"{seconds * 1e6:.1f}" for seconds in (forward[name], backward[name], both))
+        times.append([name, *cells, f"{both / floor:.2f}"])
+    calls = [["Left out", "", *PASSES]]
+    for name, passes in result["driver_calls"].items():
+        for function in sorted({*passes["forward"], *passes["backward"]}):
+            calls.append([name, function, *(f"{passes[p].get(function, 0):g}" for p in PASSES)])
+    return f"{tables.aligned(times)}\n\n{tables.aligned(calls, left=2)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=3.0)
+    parser.add_argument("--arch", choices=("sm_80", "sm_90"), default="sm_90")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--seconds", type=options.seconds, default=3.0)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
+    if arguments.json:
+        results.require_writable(arguments.json)
+
+    # The loader and malloc read these only as a process starts.
+    needed = null_driver.environment() | _CACHING_MALLOC
+    if not needed.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | needed)
+
     result = results.start("host time", "measured", torch.device("cpu"))
-    result["seconds"] = seconds = measure(arguments.seconds)
-    print(results.describe(result))
-    floor = seconds["minimal"]
-    rows = [[name, f"{s * 1e6:.1f} µs", f"{s / floor:.1f} x"] for name, s in seconds.items()]
-    print(tables.aligned(rows))
+    print(results.describe(result), flush=True)
+    null_driver.install(arguments.arch)
+    backends = arguments.backends
+    if "cuda" in backends:
+        try:
+            null_driver.install_extension()
+        except BuildError as error:
+            print(f"cuda is left out: {error}")
+            backends = [name for name in backends if name != "cuda"]
+    stacks = {name: Stack(attend) for name, attend in contenders(backends).items()}
+    seconds = measure(stacks, arguments.seconds)
+    result.update(
+        arch=arguments.arch,
+        seconds={name: seconds[name, "forward"] for name in stacks},
+        backward_seconds={name: seconds[name, "backward"] for name in stacks},
+        driver_calls={name: count_driver_calls(stacks[name]) for name in backends},
+    )
+    print(report(result))
     if arguments.json:
         results.write(arguments.json, result)
 

@@ -72,25 +72,11 @@ def build_call(
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
         seed = dropout.draw_seed(q.device) if dropout_p else None
     left, right = (-1, -1) if window is None else _window(window)
+    # By position, which takes half the time. tests/api/test_option_record.py checks the order.
     return Call(
-        q,
-        k,
-        v,
-        q_offsets,
-        seqused_q=seqused_q,
-        cu_seqlens_k=kv_offsets,
-        seqused_k=seqused_k,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_seed=seed,
-        scale=scale,
-        window_left=left,
-        window_right=0 if causal else right,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        deterministic=bool(deterministic),
-        backend=backend,
-    )
+        q, k, v, q_offsets, seqused_q, kv_offsets, seqused_k, alibi_slopes, sinks, seed, scale,
+        left, 0 if causal else right, softcap, dropout_p, bool(deterministic), backend,
+    )  # fmt: skip
 
 
 def check_rank(tensors: dict[str, Tensor], rank: int, axes: str) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from torch.autograd.forward_ad import unpack_dual
 from packattn import backends, schema
 from packattn.backends import gpu, triton
 from packattn.backends.call import DIFFERENTIABLE, Call
-from packattn.backends.protocol import Gradients, empty_results
+from packattn.backends.protocol import Backend, Gradients, empty_results
 from packattn.offsets import check_offsets
 from packattn.torch_private import (
     count_dispatch_modes,
@@ -86,21 +86,30 @@ def _row_indices(k: Tensor) -> Tensor:
     return torch.arange(k.shape[0] + 1, device=k.device)
 
 
-def _forward(call: Call) -> tuple[Tensor, Tensor]:
-    backend = backends.choose(call)
-    if call.q.numel() and call.k.numel():
-        return backend.forward(call)
-    out, lse = empty_results(call.q, call.v)
-    return out.zero_(), lse.fill_(-torch.inf)
+class _NoWork:
+    """In place of a backend, for a call with no queries or no keys."""
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        out, lse = empty_results(call.q, call.v)
+        return out.zero_(), lse.fill_(-torch.inf)
+
+    def backward(self, call: Call, *saved: Tensor | None) -> Gradients:
+        return Gradients(*(gradient.zero_() for gradient in _empty_gradients(call)))
+
+
+_Runner: TypeAlias = Backend | _NoWork
+
+
+def _backend_for(call: Call) -> _Runner:
+    backend = backends.choose(call)  # an empty call is refused as any other would be
+    return backend if call.q.numel() and call.k.numel() else _NoWork()
 
 
 def _backward(
-    call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+    backend: _Runner, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    if not (call.q.numel() and call.k.numel()):
-        return Gradients(*(gradient.zero_() for gradient in _empty_gradients(call)))
     d_lse = None if d_lse is None else d_lse.contiguous()
-    return backends.choose(call).backward(call, out.contiguous(), lse.contiguous(), d_out, d_lse)
+    return backend.backward(call, out.contiguous(), lse.contiguous(), d_out, d_lse)
 
 
 def _empty_gradients(call: Call) -> list[Tensor]:
@@ -115,22 +124,26 @@ class _CallSaver:
         rest = tuple(name for name in Call._fields if name not in saved)
         self._saved_of = itemgetter(*map(Call._fields.index, saved))
         self._rest_of = itemgetter(*map(Call._fields.index, rest))
-        self._in_field_order = itemgetter(*map((saved + rest).index, Call._fields))
+        self._in_field_order = itemgetter(*map((*saved, "out", "lse", *rest).index, Call._fields))
 
-    def save(self, ctx: Any, call: Call, out: Tensor, lse: Tensor) -> None:
-        ctx.save_for_backward(out, lse, *self._saved_of(call))
-        ctx.rest = self._rest_of(call)
+    def save(
+        self, ctx: Any, call: Call, results: tuple[Tensor, Tensor], backend: _Runner | None = None
+    ) -> None:
+        """With no `backend`, the backward chooses one again."""
+        ctx.save_for_backward(*self._saved_of(call) + results)
+        ctx.rest, ctx.backend = self._rest_of(call), backend
         ctx.set_materialize_grads(False)
 
     def backward(self, ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Gradients:
-        out, lse, *saved = ctx.saved_tensors
-        call = Call._make(self._in_field_order((*saved, *ctx.rest)))
+        saved = ctx.saved_tensors
+        call = tuple.__new__(Call, self._in_field_order(saved + ctx.rest))
+        out, lse = saved[-2:]
         if d_out is None:
             d_out = torch.zeros_like(out)
         # With create_graph=True, the op leaves a node that refuses to be differentiated.
         if _is_traced(out) or torch.is_grad_enabled() or in_forward_mode():
             return Gradients(*torch.ops.packattn.flash_attn_backward(out, lse, d_out, d_lse, *call))
-        return _backward(call, out, lse, d_out, d_lse)
+        return _backward(ctx.backend or _backend_for(call), call, out, lse, d_out, d_lse)
 
 
 # No caller can overwrite these, so an eager call spares them autograd's version checks.
@@ -146,9 +159,10 @@ class _AttentionFunction(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _forward(call)
-        _eager_saver.save(ctx, call, out, lse)
-        return out, lse
+        backend = _backend_for(call)
+        results = backend.forward(call)
+        _eager_saver.save(ctx, call, results, backend)
+        return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
@@ -164,15 +178,21 @@ _apply: Callable[..., tuple[Tensor, Tensor]]
 _apply = super(torch.autograd.Function, _AttentionFunction).apply
 
 
+def _forward_op(*fields: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*fields)
+    return _backend_for(call).forward(call)
+
+
 def _backward_op(
     out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *fields: Any
 ) -> list[Tensor]:
-    gradients = _backward(Call(*fields), out, lse, d_out, d_lse)
+    call = Call(*fields)
+    gradients = _backward(_backend_for(call), call, out, lse, d_out, d_lse)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _op_saver.save(ctx, Call(*inputs), *output)
+    _op_saver.save(ctx, Call(*inputs), output)
 
 
 def _differentiate_op(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
@@ -230,7 +250,7 @@ register("row_indices", "(Tensor k) -> Tensor", _row_indices, _row_indices)
 register(
     "flash_attn_forward",
     schema.FORWARD,
-    lambda *fields: _forward(Call(*fields)),
+    _forward_op,
     lambda q, k, v, *_: empty_results(q, v),
 )
 register(

@@ -32,7 +32,9 @@ def register_counts(path: Path) -> dict[tuple[str, str], int]:
 
 
 def demangled(name: str) -> str:
-    """With its template arguments, and without its parameters."""
+    """With its template arguments, and without its parameters. Of CuTe DSL's, just the class."""
+    if dsl := re.match(r"kernel_cutlass_[a-z\d_]*(\w+?)_object_at_", name):
+        return dsl[1]
     return build.run(["c++filt", "-p", name]).strip() if name.startswith("_Z") else name
 
 

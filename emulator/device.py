@@ -38,6 +38,7 @@ class LaunchRecord:
     bank_conflicts: int  # passes through shared memory beyond the fewest possible
     layouts: frozenset[str] = field(repr=False)  # as "K-major B, 128-byte swizzle"
     program: Program = field(repr=False, compare=False)
+    issued: tuple[int, ...] = field(repr=False)  # `instructions`, for each statement
     _reached: bytes = field(repr=False)
 
     @property
@@ -65,8 +66,12 @@ class StandInGpu(ABC, Generic[Record]):
         allocations: Iterable[Allocation],
         *,
         copies_need_fence: bool = True,
+        allows_equal_stores: bool = False,
     ) -> Record:
-        """Runs `program` to its end. It may address `allocations` and its module's variables."""
+        """Runs `program` to its end. It may address `allocations` and its module's variables.
+
+        The last two arguments relax one check each, for code that others wrote.
+        """
         shared_bytes += program.static_shared_bytes
         if problem := self._refusal(program, grid, block, shared_bytes, arguments):
             raise LaunchError(f"{program.name}: {problem}")
@@ -74,7 +79,7 @@ class StandInGpu(ABC, Generic[Record]):
         parameters = HostBuffer(program.parameter_bytes)
         for offset, argument in zip(program.parameter_offsets.values(), arguments, strict=True):
             parameters.write(offset, argument)
-        reached = (ctypes.c_bool * (len(program.entry.body.statements) + 1))()
+        statements = len(program.entry.body.statements) + 1  # and the exit that ends them
         launch = library.NativeLaunch(
             grid,
             block,
@@ -87,7 +92,9 @@ class StandInGpu(ABC, Generic[Record]):
             hash((self.seed, len(self.launches))),
             self.instruction_limit,
             copies_need_fence,
-            reached,
+            allows_equal_stores,
+            (ctypes.c_bool * statements)(),
+            (ctypes.c_uint64 * statements)(),
         )
         self.launches.append(self._run(program, launch))
         return self.launches[-1]
@@ -138,8 +145,9 @@ class EmulatedGpu(StandInGpu[LaunchRecord]):
         counts = instructions, flops, requested, touched, conflicts
         layouts = frozenset(name for bit, name in enumerate(_LAYOUTS) if met >> bit & 1)
         shapes = tuple(launch.grid), tuple(launch.block)
-        reached = ctypes.string_at(launch.reached, len(program.entry.body.statements))
-        return LaunchRecord(program.name, *shapes, *counts, layouts, program, reached)
+        statements = len(program.entry.body.statements)
+        issued, reached = tuple(launch.issued[:statements]), bytes(launch.reached[:statements])
+        return LaunchRecord(program.name, *shapes, *counts, layouts, program, issued, reached)
 
 
 def execute(function: Callable[..., bool], program: Program, *arguments: object) -> None:

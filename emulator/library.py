@@ -32,7 +32,9 @@ class NativeLaunch(ctypes.Structure):
         ("seed", c_uint64),
         ("instruction_limit", c_uint64),
         ("copies_need_fence", c_bool),
+        ("allows_equal_stores", c_bool),
         ("reached", POINTER(c_bool)),
+        ("issued", POINTER(c_uint64)),
     )
 
 

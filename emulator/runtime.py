@@ -37,7 +37,9 @@ from emulator.device import Allocation, StandInGpu
 from emulator.errors import AccessError, EmulationError, LaunchError, NotEmulatedError
 from emulator.program import Program
 
-_MAX_DYNAMIC_SHARED_MEMORY, _SHARED_MEMORY_CARVEOUT = 8, 9  # of cudaFuncAttribute
+# Of cudaFuncAttribute. The carveout is a hint, and no launch with clusters is emulated.
+_MAX_DYNAMIC_SHARED_MEMORY = 8
+_WITHOUT_EFFECT = _SHARED_MEMORY_CARVEOUT, _NON_PORTABLE_CLUSTER_SIZE = 9, 14
 
 
 @dataclass
@@ -58,13 +60,23 @@ _contexts: list[_Context] = []
 _libraries: dict[Path, _Library] = {}
 
 
-def link(objects: Iterable[Path], name: str = "kernels.so") -> Path:
-    """Links `objects` into a shared library called `name`, ready for this process to load."""
+def link(
+    objects: Iterable[Path],
+    name: str = "kernels.so",
+    *,
+    ptx_files: Iterable[Path] = (),
+    **checks: bool,
+) -> Path:
+    """Links `objects` into a shared library called `name`, ready for this process to load.
+
+    `ptx_files` hold the kernels that they get from `cudaLibraryGetKernel`. A cubin beside one, of
+    the same stem, gives their register counts. `checks` go to each launch on the device.
+    """
     objects = list(objects)
     runtime = build.compile_directory(Path(__file__).parent / "cudart")
     path = build.shared_library(name, [*objects, *runtime])
     if path not in _libraries:
-        _libraries[path] = _Library(path)
+        _libraries[path] = _Library(path, ptx_files, checks)
     return path
 
 
@@ -91,9 +103,15 @@ def attached(device: StandInGpu[Any]) -> Iterator[None]:
 class _Library:
     """The kernels of one shared library, and the functions of `Host` in cudart/runtime.cpp."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, ptx_files: Iterable[Path], checks: dict[str, bool]) -> None:
+        self._checks = checks
         self._modules = [ptx.PtxModule(text) for text in binaries.embedded_ptx(path)]
         self._registers = binaries.register_counts(path) if self._modules else {}
+        for file in ptx_files:
+            self._modules.append(module := ptx.PtxModule(file.read_text()))
+            if (cubin := file.with_suffix(".cubin")).exists():
+                for (kernel, _), count in binaries.register_counts(cubin).items():
+                    self._registers[kernel, module.target] = count
         self._programs: dict[tuple[str, str], Program] = {}
         self._opted_in: dict[tuple[str, str], int] = {}
         self._message = ctypes.create_string_buffer(0)
@@ -163,6 +181,7 @@ class _Library:
             shared,
             [ctypes.string_at(pointers[i], p.size) for i, p in enumerate(program.entry.parameters)],
             context.allocations(),
+            **self._checks,
         )
 
     def _set_attribute(self, context: _Context, name: bytes, attribute: int, value: int) -> None:
@@ -175,7 +194,7 @@ class _Library:
                     f"shared memory, and a block on {target.arch} can have {target.shared_memory}"
                 )
             self._opted_in[program.name, target.arch] = value
-        elif attribute != _SHARED_MEMORY_CARVEOUT:
+        elif attribute not in _WITHOUT_EFFECT:
             raise NotEmulatedError(f"cudaFuncSetAttribute: attribute {attribute} is not emulated")
 
 

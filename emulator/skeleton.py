@@ -88,7 +88,7 @@ def _has_effect(statement: ptx.Statement, data_read: set[str]) -> bool:
     """A store on the chip may be passing on a job, unless it stores data."""
     if _ON_CHIP.match(statement.opcode):
         return statement.opcode.startswith("st.") and not data_read
-    return statement.opcode.partition(".")[0] in _HAS_EFFECT
+    return statement.opcode.partition(".")[0] in _HAS_EFFECT or "tensormap::" in statement.opcode
 
 
 def _has_result(statement: ptx.Statement) -> bool:

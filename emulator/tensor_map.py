@@ -7,13 +7,17 @@ from collections.abc import Sequence
 
 from emulator.errors import LaunchError, NotEmulatedError
 
-# `TensorMap` in native/bulk_copy.cpp.
-_LAYOUT = struct.Struct("8sQQ5Q5Q5HBB?cB")
-MAGIC = b"ensormap"
+# `TensorMap` in native/tensor_map.h: the address, the flags, the strides' low and high bits, the
+# sizes, and the box.
+_LAYOUT = struct.Struct("QI4II5I3x5B68x")
+_VERSION = 1 << 1
 # Of the second word. It is always set here, and host code clears it for a tensor under 128 KB.
 LARGE_TENSOR_BIT = 1 << 21
-# The kind and bits of each CUtensorMapDataType, as `Type` in native/decoder.h has them.
-_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "h16", "f32", "f64", "B16", "f32")
+# For each CUtensorMapDataType, its name and its format in a map.
+_TYPES = (
+    *(("u8", 0), ("u16", 1), ("u32", 2), ("s32", 3), ("u64", 4), ("s64", 5)),
+    *(("f16", 6), ("f32", 7), ("f64", 9), ("bf16", 10), ("f32", 8)),
+)
 _SWIZZLE_SPANS = (16, 32, 64, 128)
 
 
@@ -32,7 +36,8 @@ def encode(
     """Axes go from the innermost out. `strides` are in bytes and leave out the innermost."""
     if not 0 <= data_type < len(_TYPES) or not 0 <= swizzle < len(_SWIZZLE_SPANS):
         raise NotEmulatedError(f"tensor map: data type {data_type} with swizzle {swizzle}")
-    kind, bits = _TYPES[data_type][0], int(_TYPES[data_type][1:])
+    name, element_format = _TYPES[data_type]
+    bits = int(name.lstrip("usbf"))
     rank, span = len(sizes), _SWIZZLE_SPANS[swizzle]
     _require(1 <= rank <= 5, f"the rank is {rank}, and must be from 1 to 5")
     _require(address % 16 == 0 < address, f"the address {address:#x} must be a multiple of 16")
@@ -51,18 +56,25 @@ def encode(
     _require(
         not swizzle or row <= span, f"a row of the box has {row} bytes, over the swizzle's {span}"
     )
-    _require(not fill or kind in "hBf", "only a floating-point tensor can be filled with NaN")
+    _require(not fill or "f" in name, "only a floating-point tensor can be filled with NaN")
     if interleave or any(n != 1 for n in element_strides) or (swizzle and row < span):
         raise NotEmulatedError(
             "tensor map: interleaving, element strides and rows shorter than the swizzle's span"
         )
 
-    def five(values: Sequence[int]) -> list[int]:
-        return [*values, 0, 0, 0, 0][:5]
+    def last_indices(counts: Sequence[int]) -> list[int]:
+        return [*(n - 1 for n in counts), 0, 0, 0, 0][:5]
 
-    fields = *five(sizes), *five([bits // 8, *strides]), *five(box), rank, span, fill
-    encoded = _LAYOUT.pack(MAGIC, LARGE_TENSOR_BIT, address, *fields, kind.encode(), bits)
-    return encoded.ljust(128, b"\0")
+    flags = _VERSION | rank - 1 << 4 | element_format << 7 | swizzle << 13 | bool(fill) << 15
+    steps = [*(stride // 16 for stride in strides), 0, 0, 0, 0][:4]
+    return _LAYOUT.pack(
+        address,
+        flags | LARGE_TENSOR_BIT,
+        *(step % 2**32 for step in steps),
+        sum(step >> 32 << 4 * axis for axis, step in enumerate(steps)),
+        *last_indices(sizes),
+        *last_indices(box),
+    )
 
 
 def _require(holds: bool, rule: str) -> None:

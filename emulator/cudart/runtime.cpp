@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <set>
+#include <span>
 #include <string>
 
 namespace {
@@ -20,8 +22,18 @@ struct Configuration {
   void* stream;
 };
 
+struct LaunchAttribute {
+  enum : int { kCooperative = 2, kProgrammaticStreamSerialization = 6 } id;
+  alignas(8) int value[16];
+
+  // A launch that is allowed to overlap the one before it need not do so.
+  bool is_emulated() const {
+    return id == kProgrammaticStreamSerialization || (id == kCooperative && !value[0]);
+  }
+};
+
 struct ExtendedConfiguration : Configuration {
-  void* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 
@@ -43,8 +55,8 @@ thread_local int last_error;
 thread_local std::string last_message;
 
 // Kernels register before this file's own globals are constructed.
-std::map<const void*, const char*>& names() {
-  static std::map<const void*, const char*> names;
+std::map<const void*, std::string>& names() {
+  static std::map<const void*, std::string> names;
   return names;
 }
 
@@ -102,21 +114,37 @@ int __cudaGetKernel(const void** kernel, const void* stub) {
 int cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t shared_bytes,
                      void* /*stream*/) {
   if (!names().contains(stub)) return unknown_kernel();
-  return status(host.launch(names()[stub], &grid, &block, shared_bytes, arguments));
+  return status(host.launch(names()[stub].c_str(), &grid, &block, shared_bytes, arguments));
 }
 
 [[gnu::alias("cudaLaunchKernel")]] int __cudaLaunchKernel(const void*, Dim3, Dim3, void**, size_t,
                                                           void*);
 
 int cudaLaunchKernelExC(const ExtendedConfiguration* launch, const void* stub, void** arguments) {
-  if (launch->attribute_count) return status("launch attributes are not emulated", kNotSupported);
+  for (const LaunchAttribute& each : std::span(launch->attributes, launch->attribute_count)) {
+    if (each.is_emulated()) continue;
+    const std::string message = "launch attribute " + std::to_string(each.id) + " is not emulated";
+    return status(message.c_str(), kNotSupported);
+  }
   return cudaLaunchKernel(stub, launch->grid, launch->block, arguments, launch->shared_bytes,
                           launch->stream);
 }
 
+// The image is not read: `emulator.link` is given the PTX of the kernels in it.
+int cudaLibraryLoadData(const void** library, const void* image, ...) {
+  return *library = image, kSuccess;
+}
+
+int cudaLibraryGetKernel(const void** kernel, const void* /*library*/, const char* name) {
+  static std::set<std::string> handles;
+  *kernel = &*handles.insert(name).first;
+  names()[*kernel] = name;
+  return kSuccess;
+}
+
 int cudaFuncSetAttribute(const void* stub, int attribute, int value) {
   if (!names().contains(stub)) return unknown_kernel();
-  return status(host.set_attribute(names()[stub], attribute, value));
+  return status(host.set_attribute(names()[stub].c_str(), attribute, value));
 }
 
 int cudaDeviceGetAttribute(int* value, int attribute, int /*device*/) {

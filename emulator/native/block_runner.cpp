@@ -22,6 +22,7 @@ BlockRunner::BlockRunner(const Kernel& kernel, const Launch& launch, Cache* cach
       block_{GlobalMemory(launch.allocations, launch.allocation_count, cache),
              SharedMemory(launch.shared_bytes, launch.copies_need_fence, !cache),
              launch.parameters} {
+  block_.allows_equal_stores = launch.allows_equal_stores;
   block_.warps.resize((launch.threads() + kLanes - 1) / kLanes);
   for (size_t i = 0; i < block_.warps.size(); ++i) create(block_.warps[i], i);
 }
@@ -33,6 +34,7 @@ void BlockRunner::start(uint64_t index) {
   block_.shared.reset();
   block_.barriers = {};
   block_.mbarriers.clear();
+  block_.map_changes.clear();
   block_.spare_registers = block_.timeouts = 0;
   block_.jobs = {};
   for (Warp& w : block_.warps) reset(w), running_.push_back(&w);
@@ -123,12 +125,13 @@ int BlockRunner::advance(Warp& w, Path& path, int budget) {
       active &= w.where(instruction.guard) ^ -LaneMask{instruction.guard_is_negated};
     w.active = active, w.line = instruction.line;
     launch_.reached[path.pc] |= active != 0;
+    ++launch_.issued[path.pc];
     if (!active) {
       ++path.pc;
     } else if (instruction.kind < Instruction::kBranch) {
       if (!w.wgmmas.idle()) check_claims(w, path.pc);
       instruction.action(w);
-      if ((path.waits_for = w.waits_for)) return executed;
+      if ((path.waits_for = w.waits_for)) return --launch_.issued[path.pc], executed;
       ++path.pc;
     } else if (instruction.kind == Instruction::kBranch && active == path.lanes) {
       path.pc = instruction.target;

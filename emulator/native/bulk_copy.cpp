@@ -7,18 +7,6 @@
 namespace emulator {
 namespace {
 
-// The driver's encoding is opaque, so this one is the emulator's own. Also in tensor_map.py.
-struct TensorMap {
-  static constexpr uint64_t kMagic = 0x70616d726f736e65;
-  uint64_t magic, flags;                // `flags` is never read: host code may clear a bit there
-  uint64_t base, sizes[5], strides[5];  // innermost first; strides in bytes
-  uint16_t box[5];
-  uint8_t rank, span, fills_with_nan;
-  char kind;
-  uint8_t bits;
-};
-static_assert(sizeof(TensorMap) <= 128);
-
 // Up to 16 bytes that lie together in both spaces. The rest of the 16 are outside the tensor.
 struct Chunk {
   uint32_t shared;
@@ -43,32 +31,13 @@ Transfer run_of_bytes(int lane, uint32_t shared, uint64_t global, uint32_t size,
   return transfer;
 }
 
-TensorMap read_map(Warp& w, int lane, uint64_t address, int rank) {
-  if (address % 64) {
-    fail(Check::kAccess, lane, "reads a tensor map at the misaligned address ", Hex{address});
-  }
-  const Span parameters = w.block->parameters;
-  const uint64_t offset = address - window(Space::kParameter);
-  const bool is_parameter = offset < parameters.size && offset + 128 <= parameters.size;
-  TensorMap map;
-  std::memcpy(&map,
-              is_parameter ? reinterpret_cast<const uint8_t*>(parameters.start + offset)
-                           : w.block->global.peek(lane, address, 128),
-              sizeof map);
-  if (map.magic != TensorMap::kMagic) fail(Check::kUndefined, lane, "names no encoded tensor map");
-  if (map.rank != rank) {
-    fail(Check::kUndefined, lane, "gives ", rank, " coordinates to a tensor map of rank ",
-         int{map.rank});
-  }
-  return map;
-}
-
 Transfer box_of_tensor(Warp& w, int lane, uint32_t shared, const std::vector<Term>& tensor,
                        bool loads) {
   const int rank = tensor.size() - 1;
   const TensorMap map = read_map(w, lane, w.get<uint64_t>(tensor[0].slot, lane), rank);
-  const int width = map.bits / 8;
-  w.block->counters.note(loads ? kBoxLoad : kBoxStore, map.span);
+  const Type type = element_type(map);
+  const int width = type.bytes();
+  w.block->counters.note(loads ? kBoxLoad : kBoxStore, map.span());
   if (shared % 128) {
     fail(Check::kAccess, lane, "puts a box at offset ", shared - kSharedStart,
          " of shared memory, which is misaligned: it must be a multiple of 128");
@@ -78,26 +47,26 @@ Transfer box_of_tensor(Warp& w, int lane, uint32_t shared, const std::vector<Ter
   for (int i = 0; i < rank; ++i) {
     corner[i] = w.get<int32_t>(tensor[1 + i].slot, lane);
     if (corner[i] < 0 && !loads) fail(Check::kUndefined, lane, "stores at a negative coordinate");
-    if (i) rows *= map.box[i];
+    if (i) rows *= map.box(i);
   }
   if (corner[0] * width % 16) {
     fail(Check::kAccess, lane, "starts a box at column ", corner[0],
          ", which is misaligned: it must be at a multiple of 16 bytes");
   }
 
-  Transfer transfer{{}, {map.kind, map.bits}, bool(map.fills_with_nan)};
+  Transfer transfer{{}, type, bool(map.fills_with_nan)};
   for (int row = 0; row < rows; ++row) {
     uint64_t global = map.base;
     bool is_inside = true;
-    for (int i = 1, rest = row; i < rank; rest /= map.box[i++]) {
-      const uint64_t index = corner[i] + rest % map.box[i];
-      is_inside &= index < map.sizes[i];
-      global += index * map.strides[i];
+    for (int i = 1, rest = row; i < rank; rest /= map.box(i++)) {
+      const uint64_t index = corner[i] + rest % map.box(i);
+      is_inside &= index < map.size(i);
+      global += index * map.stride(i);
     }
-    for (int column = 0; column < map.box[0]; column += 16 / width, shared += 16) {
-      const int64_t start = (corner[0] + column) * width, left = map.sizes[0] * width - start;
+    for (int column = 0; column < map.box(0); column += 16 / width, shared += 16) {
+      const int64_t start = (corner[0] + column) * width, left = map.size(0) * width - start;
       const int present = is_inside && start >= 0 ? std::clamp<int64_t>(left, 0, 16) : 0;
-      transfer.chunks.push_back({swizzled(shared, map.span), global + start, present});
+      transfer.chunks.push_back({swizzled(shared, map.span()), global + start, present});
     }
   }
   return transfer;

@@ -147,13 +147,12 @@ Action barrier(Decoder& d) {
 
 // Memory is sequentially consistent here, so only the proxy fence has anything to record.
 Action fence(Decoder& d) {
-  const bool is_proxy = d.take("proxy");
-  if (is_proxy && d.take("async")) {
+  if (d.take("proxy")) {
+    d.require(d.take("async"));
     if (d.take("global")) return [](Warp&) {};
     d.take_one({"shared::cta", "shared::cluster"});
     return [](Warp& w) { w.view.fence_proxy(); };
   }
-  d.require(!is_proxy || d.take("tensormap::generic"));
   d.take("mbarrier_init");
   d.take_one({"sc", "acq_rel", "acquire", "release"});
   d.take_one({"cta", "cluster", "gpu", "gl", "sys"});
@@ -205,6 +204,8 @@ Action decode_collective(Decoder& d) {
   if (d.is("bar") || d.is("barrier")) return barrier(d);
   if (d.is("fence") || d.is("membar")) return fence(d);
   if (d.is("setmaxnreg")) return set_register_count(d);
+  // A launch ends before the next begins, so there is nothing to wait for or to let start.
+  if (d.is("griddepcontrol") && d.take_one({"wait", "launch_dependents"}) >= 0) return [](Warp&) {};
   if (d.is("call")) return assertion(d);
   if (d.is("trap")) return [](Warp& w) { fail(Check::kAssertion, w.first_lane(), "traps"); };
   if (d.is("activemask") && d.take("b32")) {

@@ -82,6 +82,7 @@ Action decode_transfer(Decoder& d);
 Action decode_collective(Decoder& d);
 Action decode_mbarrier(Decoder& d);
 Action decode_bulk_copy(Decoder& d);
+Action decode_tensor_map(Decoder& d);
 Action decode_tensor_core(Decoder& d);
 
 // The action `operand 0 = f(operand 1, operand 2, ...)`, where the inputs have types `In`.

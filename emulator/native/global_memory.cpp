@@ -1,5 +1,7 @@
 #include "global_memory.h"
 
+#include <cstring>
+
 namespace emulator {
 namespace {
 
@@ -46,7 +48,8 @@ const uint8_t* GlobalMemory::peek(int lane, uint64_t address, int size) {
   return reinterpret_cast<const uint8_t*>(address);
 }
 
-uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) {
+uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size,
+                              const void* stored) {
   const auto& [view, stamp, use, line] = access;
   Allocation& allocation = find(stamp.lane, use, address, size);
   if (address & (size - 1)) {
@@ -72,7 +75,8 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
     sector.write = sector.async_read = {};
   }
   const uint32_t bytes = ((1u << size) - 1) << address % kSector;
-  check_other_blocks(access, sector, bytes, address);
+  const bool repeats = stored && !std::memcmp(stored, reinterpret_cast<void*>(address), size);
+  check_other_blocks(access, sector, bytes, address, repeats);
 
   const Latest& hazard = use == Use::kWrite ? sector.async_read : sector.write;
   if (hazard.bytes & bytes && !view.follows(hazard.stamp, stamp.lane)) {
@@ -97,10 +101,10 @@ uint8_t* GlobalMemory::access(const Access& access, uint64_t address, int size) 
 }
 
 void GlobalMemory::check_other_blocks(const Access& access, const Sector& sector, uint32_t bytes,
-                                      uint64_t address) const {
+                                      uint64_t address, bool repeats) const {
   for (const Use theirs : {Use::kWrite, Use::kAtomic, Use::kRead}) {
     if (!(sector.by_earlier_blocks[int(theirs)] & bytes)) continue;
-    if (theirs == access.use ? theirs == Use::kWrite : !handed_over_) {
+    if (theirs == access.use ? theirs == Use::kWrite && !repeats : !handed_over_) {
       fail(Check::kRace, access.stamp.lane, verb(access.use), " ", Hex{address},
            ", which another block of this launch ", verb(theirs));
     }

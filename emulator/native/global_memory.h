@@ -29,7 +29,8 @@ class GlobalMemory {
   void note_handover() { handed_over_ = true; }
 
   // `size` is a power of two up to 16, and `address` must be a multiple of it.
-  uint8_t* access(const Access& access, uint64_t address, int size);
+  // Given `stored`, a write may repeat another block's, if those are the bytes that it left.
+  uint8_t* access(const Access& access, uint64_t address, int size, const void* stored = nullptr);
 
   // Checks bounds alone, and counts nothing.
   const uint8_t* peek(int lane, uint64_t address, int size);
@@ -62,7 +63,7 @@ class GlobalMemory {
 
   Allocation& find(int lane, Use use, uint64_t address, int size);
   void check_other_blocks(const Access& access, const Sector& sector, uint32_t bytes,
-                          uint64_t address) const;
+                          uint64_t address, bool repeats) const;
 
   std::vector<Allocation> allocations_;
   Cache* cache_;

@@ -24,7 +24,7 @@ void Kernel::append(std::string_view opcode, std::vector<Operand> given, const T
   } else {
     for (const auto decode :
          {decode_integer, decode_floating, decode_conversion, decode_bulk_copy, decode_mbarrier,
-          decode_transfer, decode_collective, decode_tensor_core}) {
+          decode_transfer, decode_tensor_map, decode_collective, decode_tensor_core}) {
       if ((instruction.action = decode(d))) break;
     }
     d.require(bool(instruction.action));

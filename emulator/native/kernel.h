@@ -45,8 +45,10 @@ struct Launch {
   const Span* allocations;
   Span parameters;
   uint64_t seed, instruction_limit;
-  bool copies_need_fence;  // whether cp.async writes through the generic proxy
-  bool* reached;           // one for each instruction, set if a thread executes it
+  bool copies_need_fence;    // whether cp.async writes through the generic proxy
+  bool allows_equal_stores;  // whether blocks may store the same value to one place
+  bool* reached;             // one for each instruction, set if a thread executes it
+  uint64_t* issued;          // one for each instruction: how often a warp has passed it
 
   int threads() const { return block[0] * block[1] * block[2]; }
   uint64_t blocks() const { return uint64_t{grid[0]} * grid[1] * grid[2]; }

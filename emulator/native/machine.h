@@ -10,6 +10,7 @@
 #include "global_memory.h"
 #include "jobs.h"
 #include "shared_memory.h"
+#include "tensor_map.h"
 
 namespace emulator {
 
@@ -158,6 +159,8 @@ struct Block {
   std::array<std::array<int, 2>, 32> tallies{};  // votes and voters at each warp's last barrier
   std::map<uint32_t, Mbarrier> mbarriers{};      // by address
   int spare_registers = 0;                       // for each lane, summed over warps
+  MapChanges map_changes{};
+  bool allows_equal_stores = false;
 
   // When nothing else can run, waits on mbarriers time out. This counts how often in a row.
   int timeouts = 0;

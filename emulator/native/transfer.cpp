@@ -107,6 +107,10 @@ Action store(Decoder& d) {
       from.spill(w, l, data);
       if (places.space == Space::kShared) {
         w.block->shared.write(w.access(use, l), places.addresses[l], places.size, data);
+      } else if (places.space == Space::kGlobal && w.block->allows_equal_stores) {
+        std::memcpy(
+            w.block->global.access(w.access(use, l), places.addresses[l], places.size, data), data,
+            places.size);
       } else {
         std::memcpy(places.reach(w, use, l), data, places.size);
       }

@@ -122,12 +122,20 @@ def test_an_unknown_set_of_kernels_is_refused():
 def test_maps_of_tensors_under_128_kb_lose_bit_21(hopper, monkeypatch, tokens, heads, is_large):
     """With its repeated axis counted, the map of 1,023 tokens would span more than that."""
     sent = []
-    monkeypatch.setattr(EmulatedGpu, "launch", lambda *arguments: sent.extend(arguments[5]))
+    monkeypatch.setattr(EmulatedGpu, "launch", lambda *arguments, **_: sent.extend(arguments[5]))
     x = torch.zeros(tokens, heads, 64, dtype=torch.bfloat16)
     cuda.forward(build_call(x, x, x, [0, tokens]))
-    _, *maps = b"".join(sent).split(tensor_map.MAGIC)
-    words = [struct.unpack_from("Q", rest)[0] for rest in maps]
-    assert words == [tensor_map.LARGE_TENSOR_BIT * is_large] * 3
+    # A map is aligned to 64 bytes, and starts with its tensor's address.
+    heads_of_maps = [
+        struct.unpack_from("QQ", argument, at)
+        for argument in sent
+        for at in range(0, len(argument) - 127, 64)
+        if argument[at + 64 : at + 128] == bytes(64)
+    ]
+    words = [word for address, word in heads_of_maps if address == x.data_ptr()]
+    assert [word & tensor_map.LARGE_TENSOR_BIT for word in words] == [
+        tensor_map.LARGE_TENSOR_BIT * is_large
+    ] * 3
 
 
 def test_the_tma_probe_passes(hopper):

@@ -20,6 +20,13 @@ extern "C" int reverse(float* values, int count, int shared_bytes, bool opt_in) 
   return cudaGetLastError();
 }
 
+extern "C" int reverse_with_attribute(float* values, int count, int attribute, int value) {
+  cudaLaunchAttribute only = {cudaLaunchAttributeID(attribute)};
+  only.val.cooperative = value;  // each attribute's value starts here
+  const cudaLaunchConfig_t launch = {1, unsigned(count), 1024, nullptr, &only, 1};
+  return cudaLaunchKernelEx(&launch, reverse_row, Row{count, values});
+}
+
 extern "C" int clear(float* values, int count) {
   return cudaMemsetAsync(values, 0, count * sizeof(float));
 }

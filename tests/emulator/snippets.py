@@ -40,7 +40,7 @@ def line_of(text, body):
 
 def run(
     body, x=None, y=None, *, threads=64, blocks=1, shared=4096, registers=32, seed=0,
-    arch="sm_90", **frame,
+    arch="sm_90", allows_equal_stores=False, **frame,
 ):  # fmt: skip
     """By default `x` counts up from 0 and `y` is -1, in 1,024 words each. Returns `y` too."""
     x = torch.arange(1024, dtype=torch.int32) if x is None else x
@@ -53,6 +53,7 @@ def run(
         shared,
         [struct.pack("Q", tensor.data_ptr()) for tensor in (x, y)],
         [(tensor.data_ptr(), tensor.nbytes) for tensor in (x, y)],
+        allows_equal_stores=allows_equal_stores,
     )
     return y, launch
 

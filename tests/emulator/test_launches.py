@@ -109,6 +109,14 @@ def test_instructions_count_once_for_each_warp():
     assert longer.instructions - empty.instructions == 5 * 3 * 2
 
 
+def test_each_statement_counts_the_warps_that_pass_it():
+    body = """mov.u32 %r1, 0;
+        again: bar.sync 0; add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 4; @%p1 bra again;"""
+    _, launch = run(body, threads=96, blocks=2)
+    assert launch.issued[-6:] == (6, 24, 24, 24, 24, 6)
+    assert sum(launch.issued) == launch.instructions
+
+
 @pytest.mark.parametrize("gemm", [GEMMS[0], GEMMS[6]], ids=str)
 def test_counts_of_a_gemm(gemm):
     _, _, launch = gemm.run()
@@ -175,6 +183,26 @@ def test_host_code_launches_its_kernel(arch):
     assert x.tolist() == list(range(99, -1, -1))
     assert gpu.launches[0].name == "reverse_row"
     assert gpu.launches[0].program.registers > 0
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "runs"),
+    [(6, 1, True), (2, 0, True), (2, 1, False), (4, 2, False)],
+    ids=["programmatic", "not cooperative", "cooperative", "clusters"],
+)
+def test_a_launch_attribute_is_harmless_or_refused(attribute, value, runs):
+    x = torch.arange(2.0)
+    with emulator.gpu("sm_90"):
+        error = host_calls().reverse_with_attribute(*cuda_sources.pointers(x), 2, attribute, value)
+    assert (error, x.tolist()) == ((0, [1, 0]) if runs else (801, [0, 1]))
+
+
+def test_blocks_may_store_one_value_to_one_place_only_if_allowed():
+    same, different = (f"@%first st.global.b32 [%y], {value};" for value in ("7", "%block"))
+    assert run(same, blocks=2, allows_equal_stores=True)[0][0] == 7
+    for body, allows in (same, False), (different, True):
+        with pytest.raises(emulator.RaceError, match="another block"):
+            run(body, blocks=2, allows_equal_stores=allows)
 
 
 def test_error_that_host_code_drops_is_still_raised():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import packattn
-from bench import fa2
+from bench import fa2, fa4
 from emulator import extension
 from packattn.backend_checks.config import Inputs, Results
 from packattn.bench.case import Case
@@ -30,6 +30,7 @@ def _cuda(case: Case, inputs: Inputs, deterministic: bool) -> Iterator[Results]:
 
 CONTENDERS: dict[str, Callable[[Case, Inputs], Iterator[Results]]] = {
     "flash-attn-2": fa2.run,
+    "flash-attn-4": fa4.run,
     "cuda": partial(_cuda, deterministic=True),
     "cuda-nondet": partial(_cuda, deterministic=False),
     "triton": partial(_ours, backend="triton"),

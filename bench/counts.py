@@ -80,7 +80,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--workloads", nargs="+", default=list(workloads.QUANTILES), metavar="NAME")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        default=[x for x in CONTENDERS if x != "flash-attn-4"],
+    )
     add("--groups", nargs="+", type=int, default=[1, 4], help="GQA groups: query heads per KV head")
     add("--head-dim", "--head-size", type=int, choices=[64, 128], default=128)
     add("--tokens", type=int, default=8192)

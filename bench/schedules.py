@@ -77,7 +77,11 @@ def _report(name: str, case: Case, arch: str, each_launch: bool) -> dict[str, di
     print(tables.row([f"  {name}", *forward.cells(), *backward.cells()], _WIDTHS), flush=True)
     for side in range(2 * each_launch):
         for launch in passes[side]:
-            kernel = launch.name.partition("<")[0].rpartition("::")[2][:30]
+            kernel = (
+                launch.name.partition("<")[0]
+                .rpartition("::")[2]
+                .removeprefix("FlashAttention")[:30]
+            )
             cells = [""] * len(_HEADER) * side + Schedule.of([launch], floors[side]).cells()
             print(tables.row([f"    {kernel}", *cells], _WIDTHS))
     return {"forward": forward._asdict(), "backward": backward._asdict()}

@@ -114,6 +114,17 @@ void store(Warp& w, int lane, const Transfer& transfer, Reduction reduction) {
   }
 }
 
+// The lanes that store a box. If all give the same operands, ptxas issues one copy for the warp.
+LaneMask storing_lanes(const Warp& w, Address shared, const std::vector<Term>& tensor) {
+  const int first = w.first_lane();
+  bool is_uniform = true;
+  for_each_lane(w.active, [&](int l) {
+    is_uniform &= shared.of(w, l) == shared.of(w, first);
+    for (const Term& term : tensor) is_uniform &= w.get(term.slot, l) == w.get(term.slot, first);
+  });
+  return is_uniform ? 1u << first : w.active;
+}
+
 Action copy(Decoder& d) {
   const bool reduces = d.take("reduce"), is_tensor = d.take("tensor");
   const bool loads = d.take("mbarrier::complete_tx::bytes");
@@ -128,7 +139,8 @@ Action copy(Decoder& d) {
       [=, shared = d.address(!loads), global = d.address(loads), size = is_tensor ? 0 : d.slot(2),
        barrier = d.address(loads ? 3 - is_tensor : 0)](Warp& w) {
         w.note_work();
-        for_each_lane(w.active, [&](int l) {
+        const bool stores_box = is_tensor && !loads && !reduces;
+        for_each_lane(stores_box ? storing_lanes(w, shared, tensor) : w.active, [&](int l) {
           const Transfer transfer =
               is_tensor ? box_of_tensor(w, l, shared.of(w, l), tensor, loads)
                         : run_of_bytes(l, shared.of(w, l), global.of(w, l), w.get(size, l), type);

@@ -83,6 +83,20 @@ def test_a_stride_keeps_its_highest_bits():
         load_box(REPLACE.format("stride", 64, f"0, {2**39}"))
 
 
+@pytest.mark.parametrize(("row", "copies"), [("0", 1), ("%t", 32)])
+def test_lanes_that_all_store_one_box_make_one_copy(row, copies):
+    tensor = torch.zeros(32, 4, dtype=torch.int32)
+    encoded = tensor_map.encode(INT32, tensor.data_ptr(), [4, 32], [16], [4, 1])
+    memory = torch.empty(32, dtype=torch.int32)
+    memory[:] = torch.frombuffer(bytearray(encoded), dtype=torch.int32)
+    body = f"""
+        cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%x, {{0, {row}}}], [%s];
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    _, launch = run(body, memory, tensor, threads=32)
+    assert launch.bytes_requested == 16 * copies
+    assert tensor.any(dim=1).sum() == copies  # shared memory starts as NaN
+
+
 def test_the_flags_are_those_that_cute_dsl_writes():
     """0x46522 is the constant in its host code for this map, with an L2 promotion in bit 18."""
     encoded = tensor_map.encode(BFLOAT16, 4096, [128, 9, 2], [512, 256], [64, 64, 1], swizzle=3)

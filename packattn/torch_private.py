@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Collection, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, TypeVar
@@ -47,6 +47,9 @@ cpu_flash_forward: Callable[..., tuple[Tensor, Tensor]] = lookup(
 cpu_flash_backward: Callable[..., tuple[Tensor, Tensor, Tensor]] = lookup(
     "ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 )
+
+# `copy_` for a list of tensors, as one op.
+copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = lookup("_foreach_copy_")
 
 if torch.backends.cuda.is_built():
     current_raw_stream: Callable[[int], int] = lookup("_C._cuda_getCurrentRawStream")

@@ -77,7 +77,7 @@ def _note_op(what: str, axis: int | None, arguments: dict[str, Any], result: Any
 
 
 def _note(bypass: Bypass) -> None:
-    """A recomputation was judged in its forward, and the `torch` backend runs one document."""
+    """A recomputation was judged in its forward, and the `torch` backend keeps documents apart."""
     frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
     if not (
         bypass.sees_previous.is_meta

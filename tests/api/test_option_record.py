@@ -96,7 +96,7 @@ import json, torch
 from packattn import Layout, api, ops
 from packattn.arguments import build_call
 from packattn.backends import BACKENDS, gpu
-from packattn.backends.torch import document, fused
+from packattn.backends.torch import fused
 
 def error_of(function, *arguments):
     try:
@@ -111,15 +111,14 @@ x = torch.ones(4, 1, 64, dtype=torch.bfloat16, requires_grad=True)
 plain = build_call(x, x, x, [0, 4])
 for attend in ops.attend, through_the_op:  # with the new options off, all is as before
     assert torch.equal(torch.autograd.grad(attend(plain)[0].sum(), x)[0].sum(), x.sum())
-whole = document.Document(0, range(4), range(4), x, x, x)
-assert fused.covers(plain, whole)
+assert fused.takes(plain)
 
 for backend in BACKENDS.values():
     backend.why_unusable = lambda device: None
 errors = {}
 for name, value in ("temperature", 0.5), ("bias", torch.ones(1)):
     call = plain._replace(**{name: value})
-    assert not fused.covers(call, whole)
+    assert not fused.takes(call)
     found = errors[name] = {}
     found["prefixes"] = error_of(api._dispatch, call, Layout.from_groups([(4, [])]))
     for backend in api.BACKEND_NAMES:

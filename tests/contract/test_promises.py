@@ -44,14 +44,14 @@ def _check_same_bits(config, length, **options):
     isolation.require_same_bits(isolation.rows(packed, slice(77, 77 + length)), alone, "in a pack")
 
 
-@pytest.mark.targets(without=["torch"], slow=["interpreted"])
+@pytest.mark.targets(without=["torch-gpu"], slow=["interpreted"])
 @pytest.mark.parametrize("length", [1, 19, 64, 65, 200, 300])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_document_gets_the_same_bits_in_any_pack(target, variant, length):
     _check_same_bits(target.config(**VARIANTS[variant]), length)
 
 
-@pytest.mark.targets(without=["torch"])
+@pytest.mark.targets(without=["torch-gpu"])
 def test_a_window_gets_the_same_bits_in_any_pack(config):
     _check_same_bits(config, 70, window=(9, 3), causal=False)
 

@@ -1,6 +1,10 @@
-"""One document with any options, a chunk of queries at a time, so that memory stays linear.
+"""A batch with any options, a chunk of queries at a time, so that memory stays linear.
 
-Inside, queries are `[kv_heads, group, length, head_dim]`, and keys have a group of 1.
+Inside, queries are `[documents, kv_heads, length, group, head_dim]`. So a group's heads are rows of
+one GEMM, which reads their KV head once, and sums its gradient.
+
+An op whose vector loop and scalar tail round differently, as `sigmoid` and `logaddexp` do on a CPU,
+would make a document's bits depend on its place in the batch. None is used.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from torch import Tensor
 from packattn.backends import dropout
 from packattn.backends.call import Call
 from packattn.backends.protocol import Gradients
-from packattn.backends.torch.document import Document
+from packattn.backends.torch.batch import Batch
 
 CHUNK = 256  # queries
 
@@ -22,93 +26,133 @@ CHUNK = 256  # queries
 class _Chunk(NamedTuple):
     queries: slice
     keys: slice
-    scores: Tensor  # minus infinity where masked
+    scores: Tensor  # [documents, kv_heads, queries, group, keys]; minus infinity where masked
     derivative: Tensor | float  # of the scores with respect to QK^T
-    keep: Tensor | float  # dropout's factor: 0, or 1 / (1 - dropout_p)
+    keep: Tensor | None  # dropout's factor: 0, or 1 / (1 - dropout_p)
 
 
-def forward(call: Call, document: Document) -> tuple[Tensor, Tensor]:
-    q, k, v = (_grouped(x, document) for x in (document.q, document.k, document.v))
-    out = q.new_zeros((*q.shape[:3], v.shape[3]))
-    lse = q.new_full(q.shape[:3], -torch.inf)
-    for chunk in _chunks(call, document, q, k):
-        chunk_lse = chunk.scores.logsumexp(3, keepdim=True)
-        p = chunk.scores.softmax(3)
-        if call.sinks is not None:
-            sinks = _by_head(call.sinks, q)
-            p = p * torch.sigmoid(chunk_lse - sinks)
-            chunk_lse = torch.logaddexp(chunk_lse, sinks)
-        out[:, :, chunk.queries] = (p * chunk.keep) @ v[:, :, chunk.keys]
-        lse[:, :, chunk.queries] = chunk_lse[..., 0]
-    return _ungrouped(out), _ungrouped(lse)
+def forward(call: Call, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v = _grouped(q, call), _kv_heads_first(k), _kv_heads_first(v)
+    sinks = None if call.sinks is None else _by_head(call.sinks, q)
+    out, lse = q.new_empty(*q.shape[:4], v.shape[3]), q.new_empty(*q.shape[:4], 1)
+    for queries, keys, scores, _, keep in _chunks(call, batch, q, k):
+        row_max = scores.amax(4, keepdim=True)
+        if sinks is not None:
+            row_max = torch.maximum(row_max, sinks)
+        p = scores.sub_(row_max).exp_()
+        row_sum = p.sum(4, keepdim=True)
+        if sinks is not None:
+            row_sum += (sinks - row_max).exp_()
+        p /= row_sum
+        _part(out, queries).copy_(_times(p if keep is None else p.mul_(keep), _part(v, keys)))
+        _part(lse, queries).copy_(row_sum.log_().add_(row_max))
+    return _ungrouped(out), _ungrouped(lse[..., 0])
 
 
 def backward(
-    call: Call, document: Document, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+    call: Call,
+    batch: Batch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
 ) -> Gradients:
-    q, k, v, out, lse, d_out = (
-        _grouped(x, document)
-        for x in (document.q, document.k, document.v, out, lse[..., None], d_out)
-    )
-    delta = (d_out * out).sum(3, keepdim=True)
+    # Under an infinite LSE every probability is 0, so a copy of a query adds to no gradient.
+    lse = batch.queries.fill_copies(lse, torch.inf)
+    q, out, d_out, lse = (_grouped(x, call) for x in (q, out, d_out, lse[..., None]))
+    k, v = _kv_heads_first(k), _kv_heads_first(v)
+    delta = (d_out * out).sum(4, keepdim=True)
     if d_lse is not None:
-        delta -= _grouped(d_lse[..., None], document)
-    d_q, d_k, d_v = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    d_sinks = None if call.sinks is None else torch.zeros_like(call.sinks)
-    for queries, keys, scores, derivative, keep in _chunks(call, document, q, k):
-        p = (scores - lse[:, :, queries]).exp()
-        dp = d_out[:, :, queries] @ v[:, :, keys].mT
-        ds = p * (dp * keep - delta[:, :, queries]) * derivative
-        d_q[:, :, queries] = ds @ k[:, :, keys]
-        d_k[:, :, keys] += (ds.mT @ q[:, :, queries]).sum(1, keepdim=True)
-        d_v[:, :, keys] += ((p * keep).mT @ d_out[:, :, queries]).sum(1, keepdim=True)
-        if call.sinks is not None and d_sinks is not None:
-            p_sink = (_by_head(call.sinks, q) - lse[:, :, queries]).exp()
-            d_sinks -= (p_sink * delta[:, :, queries]).sum((2, 3)).flatten()
-    return Gradients(_ungrouped(d_q), _ungrouped(d_k), _ungrouped(d_v), d_sinks)
+        delta -= _grouped(d_lse[..., None], call)
+    d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    for queries, keys, scores, derivative, keep in _chunks(call, batch, q, k):
+        p, d_chunk = scores.sub_(_part(lse, queries)).exp_(), _part(d_out, queries)
+        dp = _times(d_chunk, _part(v, keys).mT)
+        ds = (dp if keep is None else dp.mul_(keep)).sub_(_part(delta, queries))
+        ds.mul_(p).mul_(derivative)
+        _part(d_q, queries).copy_(_times(ds, _part(k, keys)))
+        _part(d_k, keys).add_(_summed_over_rows(ds, _part(q, queries)))
+        _part(d_v, keys).add_(_summed_over_rows(p if keep is None else p.mul_(keep), d_chunk))
+    d_sinks = None
+    if call.sinks is not None:
+        d_sinks = -((_by_head(call.sinks, q) - lse).exp_() * delta).sum((0, 2, 4)).flatten()
+    return Gradients(_ungrouped(d_q), d_k.transpose(1, 2), d_v.transpose(1, 2), d_sinks)
 
 
-def _chunks(call: Call, document: Document, q: Tensor, k: Tensor) -> Iterator[_Chunk]:
-    """The scores of each chunk of queries over its KV range. Queries with no key are skipped."""
-    q_length, kv_length = q.shape[2], k.shape[2]
-    shift = kv_length - q_length
-    left = kv_length if call.window_left < 0 else call.window_left
-    right = q_length if call.window_right < 0 else call.window_right
-    for start in range(max(0, -shift - right), q_length, CHUNK):
-        stop = min(start + CHUNK, q_length)
-        keys = slice(max(start + shift - left, 0), min(stop + shift + right, kv_length))
-        query = torch.arange(start, stop, device=q.device)[:, None]
+def _chunks(call: Call, batch: Batch, q: Tensor, k: Tensor) -> Iterator[_Chunk]:
+    """The scores of each chunk of queries over its KV range."""
+    count, _, q_length, _, _ = q.shape
+    kv_length = k.shape[2]
+    unbounded = q_length + kv_length
+    left, right = (unbounded if n < 0 else n for n in (call.window_left, call.window_right))
+    tokens, kv_tokens = batch.queries.tokens(), batch.keys.tokens()
+    last_key = (kv_tokens[:, -1:] - kv_tokens[:, :1]).view(count, 1, 1, 1, 1)
+    # Masks align bottom-right. A copy of a query has that query's position, so it too sees a key.
+    positions = (tokens - tokens[:, -1:]).view(count, 1, -1, 1, 1) + last_key
+    for start in range(0, q_length, CHUNK):
+        queries, keys = slice(start, start + CHUNK), slice(0, kv_length)
+        if max(q_length, kv_length) > CHUNK:  # one document, with no padding
+            position = start + kv_length - q_length
+            keys = slice(max(position - left, 0), min(position + CHUNK + right, kv_length))
         key = torch.arange(keys.start, keys.stop, device=q.device)
-        ahead = key - (query + shift)
+        ahead = key - _part(positions, queries)
 
-        scores = q[:, :, start:stop] @ k[:, :, keys].mT * call.scale
+        scores = _times(_part(q, queries), _part(k, keys).mT).mul_(call.scale)
         derivative: Tensor | float = call.scale
         if call.softcap:
-            capped = torch.tanh(scores / call.softcap)
+            capped = scores.div_(call.softcap).tanh_()
             scores, derivative = capped * call.softcap, (1 - capped * capped) * call.scale
         if (slopes := call.alibi_slopes) is not None:
-            scores -= (
-                _by_head(slopes if slopes.ndim == 1 else slopes[document.segment], q) * ahead.abs()
-            )
-        scores.masked_fill_((ahead < -left) | (ahead > right), -torch.inf)
+            if slopes.ndim == 2:
+                slopes = slopes[batch.segments()]
+            scores -= _by_head(slopes, q) * ahead.abs()
+        scores.masked_fill_((ahead < -left) | (ahead > right) | (key > last_key), -torch.inf)
 
-        keep: Tensor | float = 1.0
+        keep = None
         if call.dropout_seed is not None:
-            heads = torch.arange(call.q.shape[-2], device=q.device).view(*q.shape[:2], 1, 1)
-            token = query + document.queries.start
+            heads = torch.arange(call.q.shape[-2], device=q.device).view(q.shape[1], 1, -1, 1)
+            token = _part(tokens.view(count, 1, -1, 1, 1), queries)
             kept = dropout.kept(call.dropout_seed, call.dropout_p, heads, token, key)
-            keep = kept.to(q.dtype) * dropout.keep_gain(call.dropout_p)
-        yield _Chunk(slice(start, stop), keys, scores, derivative, keep)
+            keep = kept.to(q.dtype).mul_(dropout.keep_gain(call.dropout_p))
+        yield _Chunk(queries, keys, scores, derivative, keep)
 
 
-def _grouped(x: Tensor, document: Document) -> Tensor:
+def _part(x: Tensor, tokens: slice) -> Tensor:
+    """Most batches are one chunk, and even a view is an op."""
+    return x if tokens.start == 0 and tokens.stop >= x.shape[2] else x[:, :, tokens]
+
+
+def _times(rows: Tensor, matrices: Tensor) -> Tensor:
+    """`[..., queries, group, m]` times `[..., m, n]`."""
+    documents, kv_heads, queries, group, m = rows.shape
+    product = torch.bmm(rows.view(-1, queries * group, m), matrices.flatten(0, 1))
+    return product.view(documents, kv_heads, queries, group, -1)
+
+
+def _summed_over_rows(a: Tensor, b: Tensor) -> Tensor:
+    """`[..., m, n]`, from `[..., queries, group, m]` and `[..., queries, group, n]`."""
+    documents, kv_heads, queries, group, m = a.shape
+    a, b = (x.view(documents * kv_heads, queries * group, -1) for x in (a, b))
+    return torch.bmm(a.mT, b).view(documents, kv_heads, m, -1)
+
+
+def _kv_heads_first(x: Tensor) -> Tensor:
+    """A dense copy in float32 or float64, with axes 1 and 2 exchanged."""
     precise = torch.promote_types(x.dtype, torch.float32)
-    return torch.unflatten(x[0], 0, (document.k.shape[1], -1)).to(precise).contiguous()
+    return x.transpose(1, 2).to(precise, memory_format=torch.contiguous_format, copy=True)
+
+
+def _grouped(x: Tensor, call: Call) -> Tensor:
+    return _kv_heads_first(torch.unflatten(x, 2, (call.k.shape[-2], -1)))
 
 
 def _ungrouped(x: Tensor) -> Tensor:
-    return x.flatten(0, 1)[None]
+    return x.transpose(1, 2).flatten(2, 3)
 
 
 def _by_head(x: Tensor, q: Tensor) -> Tensor:
-    return x.view(*q.shape[:2], 1, 1).to(q.dtype)
+    """From `[heads]` or `[documents, heads]`."""
+    return x.view(-1, q.shape[1], 1, q.shape[3], 1).to(q.dtype)

@@ -35,3 +35,6 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Iterator[Results]]] = {
     "cuda-nondet": partial(_cuda, deterministic=False),
     "triton": partial(_ours, backend="triton"),
 }
+# For each architecture, the newest FlashAttention that has kernels for it.
+PEERS = {"sm_80": "flash-attn-2", "sm_89": "flash-attn-2", "sm_90": "flash-attn-4"}
+PEER_VERSIONS = {"flash-attn-2": fa2.source.VERSION, "flash-attn-4": fa4.package.VERSION}

@@ -1,6 +1,6 @@
-"""What one forward and backward does, counted on the emulator beside FlashAttention 2.
+"""What one forward and backward does, counted on the emulator beside FlashAttention.
 
-    python -m bench.counts --workloads gsm8k --groups 1 4
+    python -m bench.counts --arch sm_90 --workloads gsm8k --shapes 14/2x64 --tokens 4096
 
 These are counts, not speeds. Each contender must pass the accuracy check.
 """
@@ -8,28 +8,30 @@ These are counts, not speeds. Each contender must pass the accuracy check.
 from __future__ import annotations
 
 import argparse
+import itertools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import emulator
-from bench import fa2
-from bench.contenders import CONTENDERS
+from bench import cases, fa4
+from bench.contenders import CONTENDERS, PEER_VERSIONS, PEERS
+from emulator import machine_code
 from packattn import tables
 from packattn.backend_checks import accuracy
 from packattn.bench import results, workloads
 from packattn.bench.case import Case
 
-_HEADER = "touched", "requested", "FLOPs", "instructions", "launches"
-_WIDTHS = (15, *map(len, _HEADER))
+_HEADER = "touched", "requested", "FLOPs", "PTX", "SASS"
+_WIDTHS = (22, *(max(len(title), 5) for title in (*_HEADER, "launches", *_HEADER)))
 
 
 class Counts(NamedTuple):
     bytes_touched: int
     bytes_requested: int
     tensor_flops: int
-    instructions: int
+    instructions: int  # of the PTX
     launches: int
 
     @classmethod
@@ -39,20 +41,32 @@ class Counts(NamedTuple):
 
 
 def make_case(workload: str, tokens: int, group: int, head_dim: int = 128) -> Case:
-    """One KV head: every count is proportional to their number."""
-    lengths = tuple(workloads.lengths_of(workload, tokens))
-    return Case(
-        workload, lengths, heads=group, kv_heads=1, head_dim=head_dim, dtype=torch.bfloat16,
-        device=torch.device("cpu"),
-    )  # fmt: skip
+    """With one KV head."""
+    return cases.make_case(workload, tokens, f"{group}/1x{head_dim}")
 
 
-def count(contender: str, case: Case, arch: str) -> Counts:
+def checked_launches(contender: str, case: Case, arch: str) -> list[emulator.LaunchRecord]:
     inputs = case.inputs()
     with emulator.gpu(arch) as gpu:
         forward, backward = CONTENDERS[contender](case, inputs)
     accuracy.compare_large(forward | backward, inputs, case.offsets, causal=case.causal)
-    return Counts.of(gpu.launches)
+    return gpu.launches
+
+
+def count(contender: str, case: Case, arch: str) -> Counts:
+    return Counts.of(checked_launches(contender, case, arch))
+
+
+def record(contender: str, case: Case, arch: str) -> dict[str, int]:
+    """For a result file: the counts, and the instructions of the machine code."""
+    launches = checked_launches(contender, case, arch)
+    issued = sum(machine_code.issued(launch).total() for launch in launches)
+    return Counts.of(launches)._asdict() | {"machine_instructions": issued}
+
+
+def start_result(arch: str, peer: str) -> dict[str, Any]:
+    result = results.start("counts", "emulated", torch.device("cpu"))
+    return result | {"arch": arch, "flash_attn": PEER_VERSIONS[peer], "cases": []}
 
 
 def floor(case: Case) -> tuple[int, int]:
@@ -61,56 +75,69 @@ def floor(case: Case) -> tuple[int, int]:
     return forward.bytes + backward.bytes, forward.flops + backward.flops
 
 
-def _row(name: str, counts: Counts, case: Case, peer: Counts | None) -> str:
-    least_bytes, useful = floor(case)
-    cells = [
-        f"  {name}",
-        f"{counts.bytes_touched / least_bytes:.2f}",
-        f"{counts.bytes_requested / least_bytes:.2f}",
-        f"{counts.tensor_flops / useful:.2f}",
-        f"{counts.instructions / case.tokens / case.heads:.0f}",
-        str(counts.launches),
-    ]
+def _row(name: str, counts: dict[str, int], case: Case, peer: dict[str, int] | None) -> str:
+    (least_bytes, useful), rows = floor(case), case.tokens * case.heads
+    units = {
+        "bytes_touched": (least_bytes, 2),
+        "bytes_requested": (least_bytes, 2),
+        "tensor_flops": (useful, 2),
+        "instructions": (rows, 0),
+        "machine_instructions": (rows, 0),
+    }
+    cells = [f"{counts[field] / unit:.{digits}f}" for field, (unit, digits) in units.items()]
+    cells.append(str(counts["launches"]))
     if peer is not None and peer is not counts:
-        cells += [f"{ours / theirs:.2f}" for ours, theirs in zip(counts[:4], peer, strict=False)]
-    return tables.row(cells, _WIDTHS)
+        cells += [f"{counts[field] / peer[field]:.2f}" for field in units]
+    return tables.row([f"  {name}", *cells], _WIDTHS)
 
 
-def main() -> None:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--workloads", nargs="+", default=list(workloads.QUANTILES), metavar="NAME")
-    add(
-        "--contenders",
-        nargs="+",
-        choices=CONTENDERS,
-        default=[x for x in CONTENDERS if x != "flash-attn-4"],
-    )
-    add("--groups", nargs="+", type=int, default=[1, 4], help="GQA groups: query heads per KV head")
-    add("--head-dim", "--head-size", type=int, choices=[64, 128], default=128)
+    add("--contenders", nargs="+", choices=CONTENDERS, help="by default, ours and one peer")
+    add("--shapes", nargs="+", metavar="HEADS/KV_HEADSxHEAD_DIM", help="by default, four models'")
+    add("--groups", nargs="+", type=int, help="or these numbers of query heads on one KV head")
+    add("--head-dim", "--head-size", type=int, choices=[64, 128], help="of --groups")
     add("--tokens", type=int, default=8192)
-    add("--arch", choices=["sm_80", "sm_89", "sm_90"], default="sm_80")
+    add("--arch", choices=PEERS, default="sm_80")
     add("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
+    if arguments.groups or arguments.head_dim:
+        if arguments.shapes:
+            parser.error("--shapes gives the heads and the head dim; drop --groups and --head-dim")
+        arguments.shapes = [
+            f"{group}/1x{arguments.head_dim or 128}" for group in arguments.groups or (1, 4)
+        ]
+    if arguments.contenders is None:
+        ours = (name for name in CONTENDERS if name not in PEER_VERSIONS)
+        arguments.contenders = [PEERS[arguments.arch], *ours]
+    if "flash-attn-4" in arguments.contenders and arguments.arch != fa4.package.ARCH:
+        parser.error(f"flash-attn-4 needs --arch {fa4.package.ARCH}")
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
     if arguments.json:
         results.require_writable(arguments.json)
+    grid = itertools.product(arguments.workloads, arguments.shapes or cases.SHAPES)
+    packs = [(shape, cases.make_case(name, arguments.tokens, shape)) for name, shape in grid]
+    peer = next((x for x in arguments.contenders if x in PEER_VERSIONS), PEERS[arguments.arch])
 
-    result = results.start("counts", "emulated", torch.device("cpu"))
-    result.update(arch=arguments.arch, flash_attn=fa2.source.VERSION, cases=[])
-    print("Bytes and FLOPs are multiples of the minimum. Instructions are a warp's, for each token")
-    print("and head. The last four figures are those counts divided by FlashAttention 2's.")
-    for workload in arguments.workloads:
-        for group in arguments.groups:
-            case = make_case(workload, arguments.tokens, group, arguments.head_dim)
-            print(f"\n{tables.row([f'{workload}, G={group}', *_HEADER], _WIDTHS)}")
-            found: dict[str, Counts] = {}
-            for name in arguments.contenders:
-                found[name] = count(name, case, arguments.arch)
-                print(_row(name, found[name], case, found.get("flash-attn-2")), flush=True)
-            contenders = {name: counts._asdict() for name, counts in found.items()}
-            result["cases"].append(case.summary() | {"contenders": contenders})
-            if arguments.json:
-                results.write(arguments.json, result)
+    result = start_result(arguments.arch, peer)
+    print("Bytes and FLOPs are multiples of the minimum. Instructions, of the PTX and of the")
+    print("machine code, are a warp's, for each token and head. The figures after the launches")
+    print(f"are those counts divided by {peer}'s.")
+    for shape, case in packs:
+        print(f"\n{tables.row([f'{case.workload}, {shape}', *_HEADER, 'launches'], _WIDTHS)}")
+        found: dict[str, dict[str, int]] = {}
+        for name in sorted(arguments.contenders, key=lambda name: name != peer):
+            found[name] = record(name, case, arguments.arch)
+            print(_row(name, found[name], case, found.get(peer)), flush=True)
+        result["cases"].append(case.summary() | {"contenders": found})
+        if arguments.json:
+            results.write(arguments.json, result)
 
 
 if __name__ == "__main__":

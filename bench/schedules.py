@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +16,12 @@ from typing import NamedTuple
 import torch
 
 import emulator
+from bench.cases import SHAPES, make_case
 from bench.contenders import CONTENDERS
 from emulator.targets import TARGETS
 from packattn import tables
-from packattn.bench import results, workloads
+from packattn.bench import results
 from packattn.bench.case import Case
-
-SHAPES = "32/8x128", "28/4x128", "14/2x64", "9/3x64"
 
 _HEADER = "busy", "empty", "DRAM", "kcycles"
 _WIDTHS = (34, *(max(len(title), 5) for title in _HEADER * 2))
@@ -51,16 +49,6 @@ class Schedule(NamedTuple):
 
     def cells(self) -> list[str]:
         return [*(f"{share:.2f}" for share in self[:3]), f"{self.cycles / 1000:.1f}"]
-
-
-def make_case(workload: str, tokens: int, shape: str) -> Case:
-    if not (match := re.fullmatch(r"([1-9]\d*)/([1-9]\d*)x([1-9]\d*)", shape)):
-        raise ValueError(f"a shape is heads, KV heads and head dim, as in 32/8x128; got {shape!r}")
-    heads, kv_heads, head_dim = map(int, match.groups())
-    return Case(
-        workload, tuple(workloads.lengths_of(workload, tokens)), heads=heads, kv_heads=kv_heads,
-        head_dim=head_dim, dtype=torch.bfloat16, device=torch.device("cpu"),
-    )  # fmt: skip
 
 
 def simulate(contender: str, case: Case, arch: str) -> tuple[Launches, Launches]:

@@ -67,7 +67,7 @@ class _GpuTorch:
         return result
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def fill_with_zeros(words: tl.tensor, count: int, BLOCK: tl.constexpr) -> None:
     """The least work that could do it, so that any error in the counts favours FlashAttention."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -1,0 +1,22 @@
+"""The packs and shapes that run on a stand-in GPU."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from packattn.bench import workloads
+from packattn.bench.case import Case
+
+SHAPES = "32/8x128", "28/4x128", "14/2x64", "9/3x64"  # of four real models
+
+
+def make_case(workload: str, tokens: int, shape: str) -> Case:
+    if not (match := re.fullmatch(r"([1-9]\d*)/([1-9]\d*)x([1-9]\d*)", shape)):
+        raise ValueError(f"a shape is heads, KV heads and head dim, as in 32/8x128; got {shape!r}")
+    heads, kv_heads, head_dim = map(int, match.groups())
+    return Case(
+        workload, tuple(workloads.lengths_of(workload, tokens)), heads=heads, kv_heads=kv_heads,
+        head_dim=head_dim, dtype=torch.bfloat16, device=torch.device("cpu"),
+    )  # fmt: skip

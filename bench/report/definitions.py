@@ -9,12 +9,18 @@ from typing import NamedTuple
 
 from packattn.bench import options
 from packattn.bench.contenders import backend_of
+from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
 
 # In a command, this stands for a JSON file. The report takes a copy each time that it changes.
 RESULT = "{result}"
 HEADLINE_WORKLOADS = ("sst2", "gsm8k", "openchat")
 HEADLINE_SHAPES = ("32/8x128@16384", "14/2x64@4096")
+_MODEL_SHAPES = tuple(
+    "{}/{}x{}@{}".format(*MODELS[name], tokens)
+    for name in DEFAULT_MODELS
+    for tokens in (4096, 16384)
+)
 _OURS = ("packattn-cuda", "packattn-cuda-nondet", "packattn-triton")
 _PEERS = ("flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "cudnn", "flex")
 _CORES = 16
@@ -130,6 +136,7 @@ def stages(
              "--seconds", "0.6", "--time-limit", "90"], 120,
         )._replace(environment=sm80, needs=["sm80"], skip_reason=no_hopper),
         "tune": timing(tune, tune_budget + 80)._replace(skip_reason=no_gpu),
+        "bench-models": timing(bench(HEADLINE_WORKLOADS, _MODEL_SHAPES, fastest), 300),
         "bench-short": timing(
             bench(SHORT_SETS, [*gqa, "32/32x128@16384"], [*fastest, "sdpa-padded"]), 150
         ),
@@ -137,7 +144,7 @@ def stages(
         "bench-fixed": timing(bench(fixed, gqa, fastest), 90),
         "training-step": timing([*training, "--seconds", "2", "--json", RESULT], 90),
         "host-time": timing(
-            [python, "-m", "bench.host_time", "--seconds", "1", "--json", RESULT], 60
+            [python, "-m", "bench.host_time", "--seconds", "1", "--json", RESULT], 120
         ),
         "memcheck-cuda": sanitizer("memcheck", "cuda"),
         "racecheck-cuda": sanitizer("racecheck", "cuda"),

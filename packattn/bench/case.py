@@ -30,6 +30,7 @@ class Case:
     dtype: torch.dtype
     device: torch.device
     causal: bool = True
+    model: str | None = None  # that the shape was taken from
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -94,4 +95,5 @@ class Case:
             "head_size": self.head_dim,
             "dtype": str(self.dtype).removeprefix("torch."),
             "causal": self.causal,
+            **({"model": self.model} if self.model else {}),
         }

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from packattn.bench.models import MODELS
+
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -18,12 +20,22 @@ class CaseShape(NamedTuple):
     kv_heads: int
     head_dim: int
     tokens: int
+    model: str | None = None  # that the shape was taken from
 
 
 def shape(text: str) -> CaseShape:
     if not (match := re.fullmatch(r"(\d+)/(\d+)x(\d+)@(\d+)", text)):
         raise ArgumentTypeError(f"expected a shape such as 32/8x128@16384, got {text!r}")
-    return CaseShape(*map(count, match.groups()))
+    heads, kv_heads, head_dim, tokens = map(count, match.groups())
+    return CaseShape(heads, kv_heads, head_dim, tokens)
+
+
+def model(text: str) -> str:
+    if (name := text.lower()) not in MODELS:
+        raise ArgumentTypeError(
+            f"expected one of {', '.join(MODELS)}; got {text!r}. --shapes takes any other shape"
+        )
+    return name
 
 
 def count(text: str) -> int:

@@ -17,6 +17,7 @@ _PALETTE = (
     "#17becf", "#74c476", "#238b45", "#bdbdbd", "#8a8a8a", "#4d4d4d",
 )  # fmt: skip
 _COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
+_MOST_LABELS = 56  # that fit side by side
 
 
 def require_drawable(path: Path) -> None:
@@ -34,16 +35,21 @@ def draw(result: dict[str, Any], path: Path) -> None:
     if not panels:
         raise ValueError("there is nothing to plot, because no contender ran")
 
-    figure = _figure(figsize=(11, 1 + 2.8 * len(panels)), layout="constrained")
+    rows = (row for case in result["cases"] for row in table.timed(case).values())
+    unit, size = table.flop_unit(row["flops_per_second"] for row in rows)
+    figure = _figure(figsize=(12, 1 + 2.8 * len(panels)), layout="constrained")
     figure.suptitle(f"Forward plus backward, measured on {results.describe(result)}", fontsize=9)
-    grid = figure.add_gridspec(len(panels), 2)
     handles: dict[str, Any] = {}
-    for row, (shape, kinds) in enumerate(panels.items()):
-        for fixed, cases in kinds.items():
-            axes = figure.add_subplot(grid[row, int(fixed)] if len(kinds) == 2 else grid[row, :])
-            (_lines if fixed else _bars)(axes, cases)
-            axes.set_title(shape, fontsize=9)
-            axes.set_ylabel("TFLOP/s on visible pairs")
+    strips = figure.subfigures(len(panels), squeeze=False)[:, 0]
+    for strip, (shape, kinds) in zip(strips, panels.items(), strict=True):
+        strip.suptitle(shape, fontsize=10, fontweight="bold")
+        order = sorted(kinds)
+        ratios = [2 if fixed else 3 for fixed in order]
+        row = strip.subplots(1, len(order), squeeze=False, width_ratios=ratios)[0]
+        for axes, fixed in zip(row, order, strict=True):
+            cases = kinds[fixed]
+            (_lines if fixed else _bars)(axes, cases, size)
+            axes.set_ylabel(f"{unit} on visible pairs")
             axes.set_ylim(bottom=0)
             axes.spines[["top", "right"]].set_visible(False)
             handles.update(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
@@ -62,28 +68,32 @@ def _fixed_length(case: dict[str, Any]) -> int | None:
     return case["longest"] if re.fullmatch(r"fixed-\d+", case["workload"]) else None
 
 
-def _series(cases: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
-    """Each contender's TFLOP/s, by the index of the case."""
+def _series(cases: list[dict[str, Any]], unit: float) -> dict[str, dict[int, float]]:
+    """Each contender's FLOP/s in `unit`s, by the index of the case."""
     series: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for index, case in enumerate(cases):
         for name, row in table.timed(case).items():
-            series[name][index] = row["flops_per_second"] / 1e12
+            series[name][index] = row["flops_per_second"] / unit
     return series
 
 
-def _bars(axes: Any, cases: list[dict[str, Any]]) -> None:
-    series = _series(cases)
+def _bars(axes: Any, cases: list[dict[str, Any]], unit: float) -> None:
+    series = _series(cases, unit)
     width = 0.8 / len(series)
     for place, (name, rates) in enumerate(series.items()):
         centres = [index - 0.4 + (place + 0.5) * width for index in rates]
-        axes.bar(centres, list(rates.values()), width, label=name, color=_COLOURS[name])
+        bars = axes.bar(centres, list(rates.values()), width, label=name, color=_COLOURS[name])
+        # Rates span two orders of magnitude, so the lowest bars cannot be read from the axis.
+        if len(series) * len(cases) <= _MOST_LABELS:
+            axes.bar_label(bars, fmt=table.figure, fontsize=6, rotation=90, padding=2)
+    axes.margins(x=0.02, y=0.15)
     axes.set_xticks(range(len(cases)), [case["workload"] for case in cases], fontsize=8)
 
 
-def _lines(axes: Any, cases: list[dict[str, Any]]) -> None:
+def _lines(axes: Any, cases: list[dict[str, Any]], unit: float) -> None:
     cases = sorted(cases, key=lambda case: case["longest"])
     lengths = [case["longest"] for case in cases]
-    for name, rates in _series(cases).items():
+    for name, rates in _series(cases, unit).items():
         at = [lengths[index] for index in rates]
         axes.plot(at, list(rates.values()), marker=".", label=name, color=_COLOURS[name])
     axes.set_xscale("log", base=2)

@@ -23,6 +23,16 @@ def figure(value: float) -> str:
     return f"{value:,.{min(decimals, 4)}f}"
 
 
+def flop_unit(rates: Iterable[float]) -> tuple[str, float]:
+    """The unit for figures that stand together, and its FLOP/s."""
+    return ("TFLOP/s", 1e12) if max(rates) >= 1e12 else ("GFLOP/s", 1e9)
+
+
+def flop_rate(rate: float) -> str:
+    unit, size = flop_unit([rate])
+    return f"{figure(rate / size)} {unit}"
+
+
 def milliseconds(timing: Timing) -> str:
     return f"{figure(timing.median * 1e3)} {f'±{timing.spread:.0%}':>4}"
 
@@ -32,7 +42,8 @@ def shape_of(case: dict[str, Any]) -> str:
     if case["kv_heads"] != case["heads"]:
         heads += f" on {case['kv_heads']} KV head{'s' * (case['kv_heads'] > 1)}"
     causal = "causal" if case["causal"] else "not causal"
-    return f"{case['tokens']:,} tokens, {heads}, {case['dtype']}, {causal}"
+    model = f"{case['model']}, " if "model" in case else ""
+    return f"{model}{case['tokens']:,} tokens, {heads}, {case['dtype']}, {causal}"
 
 
 def timed(case: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -48,13 +59,14 @@ def case_table(case: dict[str, Any]) -> str:
     if not rows:
         return f"{title}\nNo contender ran."
     best = min((row["seconds"] for name, row in rows.items() if is_ours(name)), default=None)
-    cells = {name: _cells(row, best) for name, row in rows.items()}
+    unit = flop_unit(row["flops_per_second"] for row in rows.values())
+    cells = {name: _cells(row, best, *unit) for name, row in rows.items()}
     header = ["", *next(iter(cells.values()))]
     body = [[name, *row.values()] for name, row in cells.items()]
     return f"{title}\n{tables.aligned([header, *body])}"
 
 
-def _cells(row: dict[str, Any], best: float | None) -> dict[str, str]:
+def _cells(row: dict[str, Any], best: float | None, unit: str, size: float) -> dict[str, str]:
     set_up, forward, backward = (Timing(**row[key]) for key in ("set_up", "forward", "backward"))
     cells = {
         "forward": milliseconds(forward),
@@ -68,7 +80,7 @@ def _cells(row: dict[str, Any], best: float | None) -> dict[str, str]:
     if row["peak_bytes"] is not None:
         cells["peak MiB"] = figure(row["peak_bytes"] / 2**20)
     cells["tokens/s"] = figure(row["tokens_per_second"])
-    cells["TFLOP/s"] = figure(row["flops_per_second"] / 1e12)
+    cells[unit] = figure(row["flops_per_second"] / size)
     cells["roofline"] = f"{row['roofline_share']:.0%}"
     if best is not None:
         cells["relative"] = f"{row['seconds'] / best:.2f}"
@@ -99,19 +111,23 @@ def against_fastest_peer(case: dict[str, Any]) -> tuple[str, str, float] | None:
 
 
 def summary(cases: Iterable[dict[str, Any]]) -> str:
-    rows = [
-        [
-            "workload",
-            "tokens",
-            "heads",
-            "head dim",
-            "packattn's fastest",
-            "fastest peer",
-            "speed-up",
-        ]
-    ]
+    header = (
+        "model",
+        "workload",
+        "tokens",
+        "heads",
+        "head dim",
+        "packattn's fastest",
+        "fastest peer",
+    )
+    rows = [[*header, "speed-up"]]
     for case in cases:
         if found := against_fastest_peer(case):
+            names = case.get("model", ""), case["workload"]
             shape = f"{case['tokens']:,}", f"{case['heads']}/{case['kv_heads']}", case["head_size"]
-            rows.append([case["workload"], *map(str, shape), *found[:2], f"{found[2]:.2f}"])
-    return tables.aligned(rows) if len(rows) > 1 else ""
+            rows.append([*names, *map(str, shape), *found[:2], f"{found[2]:.2f}"])
+    if len(rows) == 1:
+        return ""
+    if any(model for model, *_ in rows[1:]):
+        return tables.aligned(rows, left=2)
+    return tables.aligned([row[1:] for row in rows])

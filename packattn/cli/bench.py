@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from packattn import devices
 from packattn.bench import options, plot, results, runner, table, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours
+from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.processes import BenchmarkSettings
 
 _QUICK_WORKLOADS = ("sst2", "gsm8k", "wikipedia")
@@ -31,12 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(workloads.QUANTILES)}, skewed, or fixed-N for documents of N tokens")
     add("--lengths", type=Path, metavar="FILE",
         help="draw a pack from your own lengths: a JSON list, or lines of length or length,count")
-    add("--tokens", **many, help="in a pack (default: 16384 on a GPU, else 4096)")
-    add("--heads", type=options.count, metavar="N", help="default: 32 on a GPU, else 8")
+    add("--model", nargs="+", type=options.model, metavar="NAME",
+        help=f"take the heads and head dim of these (default: {' '.join(DEFAULT_MODELS)}). "
+             f"Also {', '.join(name for name in MODELS if name not in DEFAULT_MODELS)}")
+    add("--tokens", **many, help="in a pack (default: 4096 16384 on a GPU, else 2048; "
+                                 "with the next three flags, 16384 on a GPU, else 4096)")
+    add("--heads", type=options.count, metavar="N",
+        help="in place of --model, every combination of this and the next two flags "
+             "(default: 32 on a GPU, else 8)")
     add("--kv-heads", **many, help="default: as many as the heads, and a quarter of that for GQA")
     add("--head-dims", "--head-sizes", **many, help="default: 64 128")
     add("--shapes", nargs="+", type=options.shape, metavar="SHAPE",
-        help="in place of those four: heads/KV heads x head dim @ tokens, as in 32/8x128@16384")
+        help="in place of those five: heads/KV heads x head dim @ tokens, as in 32/8x128@16384")
     add("--dtype", choices=options.DTYPES, help="default: bfloat16 on a GPU, else float32")
     add("--non-causal", action="store_true", help="let a query see all of its document")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
@@ -82,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
                 result["ceilings"] = bench.ceilings._asdict()
                 print(
                     f"Ceilings: {table.figure(bench.ceilings.bytes_per_second / 1e9)} GB/s "
-                    f"copying, {table.figure(bench.ceilings.flops_per_second / 1e12)} TFLOP/s "
+                    f"copying, {table.flop_rate(bench.ceilings.flops_per_second)} "
                     f"multiplying.\n{table.LEGEND}"
                 )
             records = [bench.record(index) for index in range(len(cases))]
@@ -126,39 +134,59 @@ def _settings(
 
 def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
     """Every combination of what was asked for, with defaults that suit the device for the rest."""
-    on_gpu, quick = device.type == "cuda", arguments.quick
+    on_gpu = device.type == "cuda"
     dtype = options.DTYPES[arguments.dtype] if arguments.dtype else options.default_dtype(device)
 
     def case(name: str, lengths: list[int], shape: options.CaseShape) -> Case:
         return Case(
             name, tuple(lengths), heads=shape.heads, kv_heads=shape.kv_heads,
             head_dim=shape.head_dim, dtype=dtype, device=device, causal=not arguments.non_causal,
+            model=shape.model,
         )  # fmt: skip
 
     def cases_of(shapes: list[options.CaseShape]) -> list[Case]:
         packs = {tokens: _packs(arguments, tokens) for tokens in {s.tokens for s in shapes}}
         return [case(*pack, shape) for shape in shapes for pack in packs[shape.tokens]]
 
+    has_heads = arguments.heads or arguments.kv_heads or arguments.head_dims
     if arguments.shapes:
-        if arguments.tokens or arguments.heads or arguments.kv_heads or arguments.head_dims:
-            raise ValueError("--shapes replaces --tokens, --heads, --kv-heads and --head-dims")
+        if arguments.model or arguments.tokens or has_heads:
+            raise ValueError(
+                "--shapes replaces --model, --tokens, --heads, --kv-heads and --head-dims"
+            )
         return cases_of(arguments.shapes)
-    heads = arguments.heads or (32 if on_gpu else 8)
+    if not has_heads:
+        return cases_of(_model_shapes(arguments, on_gpu))
+    if arguments.model:
+        raise ValueError("--model replaces --heads, --kv-heads and --head-dims")
+    shapes = _combined_shapes(arguments, on_gpu)
+    cases = cases_of(shapes)
+    narrowed = arguments.workloads or arguments.lengths or arguments.tokens or arguments.kv_heads
+    if not (arguments.quick or narrowed):
+        # Few tokens and one KV head: the least parallelism that a backward is likely to meet.
+        lengths = workloads.draw("gsm8k", _MQA_TOKENS, arguments.seed)
+        cases.append(case("gsm8k", lengths, shapes[-1]._replace(kv_heads=1, tokens=_MQA_TOKENS)))
+    return cases
+
+
+def _model_shapes(arguments: argparse.Namespace, on_gpu: bool) -> list[options.CaseShape]:
+    names: Sequence[str] = DEFAULT_MODELS
+    totals = [4096, 16384] if on_gpu else [2048]
+    if arguments.quick:  # a large model and a small one, or on a CPU the two small ones
+        names, totals = (names[::2], [16384]) if on_gpu else (names[2:], [1024])
+    combinations = itertools.product(arguments.model or names, arguments.tokens or totals)
+    return [options.CaseShape(*MODELS[name], total, name) for name, total in combinations]
+
+
+def _combined_shapes(arguments: argparse.Namespace, on_gpu: bool) -> list[options.CaseShape]:
+    quick, heads = arguments.quick, arguments.heads or (32 if on_gpu else 8)
     head_dims = arguments.head_dims or ([128 if on_gpu else 64] if quick else [64, 128])
     kv_heads = arguments.kv_heads or (
         [heads] if heads % _GQA_GROUP else [heads, heads // _GQA_GROUP]
     )
     totals = arguments.tokens or [16384 if on_gpu else 1024 if quick else 4096]
     combinations = itertools.product(head_dims, kv_heads, totals)
-    cases = cases_of([options.CaseShape(heads, kv, dim, total) for dim, kv, total in combinations])
-    narrowed = arguments.workloads or arguments.lengths or arguments.tokens or arguments.kv_heads
-    if not (quick or narrowed):
-        # Few tokens and one KV head: the least parallelism that a backward is likely to meet.
-        lengths = workloads.draw("gsm8k", _MQA_TOKENS, arguments.seed)
-        cases.append(
-            case("gsm8k", lengths, options.CaseShape(heads, 1, head_dims[-1], _MQA_TOKENS))
-        )
-    return cases
+    return [options.CaseShape(heads, kv, dim, total) for dim, kv, total in combinations]
 
 
 def _packs(arguments: argparse.Namespace, tokens: int) -> list[tuple[str, list[int]]]:

@@ -1,15 +1,17 @@
 """`packattn bench`: what it admits, what it counts and what it writes. No test asserts a speed."""
 
+import argparse
+
 import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from packattn.bench import results, timer, workloads
+from packattn.bench import results, table, timer, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS
 from packattn.bench.contenders.base import Unavailable
 from packattn.bench.contenders.sdpa import Loop
-from packattn.cli import main
+from packattn.cli import bench, main
 
 CPU = torch.device("cpu")
 SMALL = ["bench", "--device", "cpu", "--tokens", "96", "--heads", "2", "--head-dims", "8"]
@@ -34,6 +36,48 @@ def test_every_contender_is_timed_or_explained(tmp_path, capsys):
     assert all(name in printed and rows[name]["reason"] for name in rows.keys() - timed)
     assert result["versions"]["torch"] == torch.__version__
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def shapes_of(device, *flags):
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args([*flags, "--dtype", "float16"])
+    cases = bench.choose_cases(arguments, torch.device(device))
+    return {f"{c.heads}/{c.kv_heads}x{c.head_dim}@{c.tokens}" for c in cases}
+
+
+@pytest.mark.parametrize(("device", "totals"), [("cpu", [2048]), ("cuda", [4096, 16384])])
+def test_the_default_is_four_models(device, totals):
+    models = "32/8x128", "28/4x128", "14/2x64", "9/3x64"
+    assert shapes_of(device) == {f"{model}@{tokens}" for model in models for tokens in totals}
+
+
+def test_the_flags_for_heads_keep_their_own_defaults():
+    assert shapes_of("cpu", "--head-sizes", "64") == {"8/8x64@4096", "8/2x64@4096", "8/1x64@4096"}
+    assert shapes_of("cuda", "--kv-heads", "4") == {"32/4x64@16384", "32/4x128@16384"}
+
+
+def test_a_model_is_named_in_the_table_the_file_and_the_plot(tmp_path, capsys):
+    flags = "--model Qwen2.5-7B --tokens 32 --workloads sst2 --seconds 0 --device cpu"
+    files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.svg")]
+    contenders = ["--contenders", "packattn-torch", "sdpa-loop"]
+    assert main(["bench", *flags.split(), *files, *contenders]) == 0
+    (case,) = results.read(tmp_path / "run.json")["cases"]
+    assert (case["heads"], case["kv_heads"], case["head_size"]) == (28, 4, 128)
+    assert case["model"] == "qwen2.5-7b"
+    for text in capsys.readouterr().out, (tmp_path / "run.svg").read_text():
+        assert "qwen2.5-7b, 32 tokens" in text
+        assert "GFLOP/s" in text
+
+
+def test_an_unknown_model_lists_the_known_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--model", "qwen"])
+    assert "qwen2.5-7b" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rate", "text"), [(2.5e7, "0.0250 GFLOP/s"), (6.1e14, "610 TFLOP/s")])
+def test_a_rate_has_a_unit_that_suits_it(rate, text):
+    assert table.flop_rate(rate) == text
 
 
 class Leaky(Loop):
@@ -144,6 +188,7 @@ def test_cudnn_is_kept_from_the_lengths_that_overrun_its_buffer(monkeypatch):
     ("arguments", "message"),
     [
         (["--shapes", "2/1x8@64"], "replaces"),
+        (["--model", "gpt2"], "--model replaces --heads"),
         (["--time-limit", "5"], "need --isolate"),
         (["--build"], "needs a GPU"),
     ],

@@ -204,11 +204,21 @@ def bench_cases(stage):
 
 def test_the_benchmarks_leave_out_what_has_failed():
     stages = definitions.stages("sm_90", dropped={"cuda", "flex"})
-    for name in "bench-short", "bench-long", "bench-fixed":
+    for name in "bench-models", "bench-short", "bench-long", "bench-fixed":
         contenders = set(bench_cases(stages[name])[0])
         assert "packattn-triton" in contenders
         assert not contenders & {"packattn-cuda", "packattn-cuda-nondet", "flex"}
     assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *definitions._OURS[:2]]
+
+
+def test_the_headline_comes_first_and_the_samples_leave_each_stage_time_to_compile(monkeypatch):
+    monkeypatch.setattr(options, "cores", lambda: 16)
+    stages = definitions.stages("sm_90")
+    assert next(iter(stages)) == "headline"
+    for name, stage in stages.items():
+        if name == "headline" or name.startswith("bench-"):
+            seconds = float(stage.command[stage.command.index("--seconds") + 1])
+            assert len(bench_cases(stage)[1]) * seconds <= stage.limit / 4, name
 
 
 def test_a_machine_skips_only_the_stages_that_it_cannot_run():

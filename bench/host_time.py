@@ -36,8 +36,6 @@ PASSES = "forward", "backward"
 # glibc then keeps freed memory, as torch's allocator does on a GPU, and makes no system call.
 _CACHING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 
 class MinimalAttention(torch.autograd.Function):
     """The floor: it allocates the same results, and saves what any attention must."""
@@ -57,37 +55,34 @@ class MinimalAttention(torch.autograd.Function):
         return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), None
 
 
-def contenders(backends: list[str]) -> dict[str, Attend]:
-    """The `Layout` is built once for the batch, as the docs advise."""
-    layout = packattn.Layout.from_lengths(workloads.draw("gsm8k", TOKENS, seed=0))
-    cu_seqlens = layout.cu_seqlens
-
-    def minimal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out: Tensor = MinimalAttention.apply(q, k, v, cu_seqlens)[0]  # type: ignore[no-untyped-call]
-        return out
-
-    def ours(backend: str) -> Attend:
-        return lambda q, k, v: packattn.attention(q, k, v, layout, backend=backend)
-
-    return {"minimal": minimal, **{backend: ours(backend) for backend in backends}}
-
-
 class Stack:
     """Layers of attention alone. Each one's output is the next one's q, so no other op runs."""
 
-    def __init__(self, attend: Attend) -> None:
+    def __init__(self, backend: str) -> None:
         def leaf(heads: int) -> Tensor:
             return torch.empty(TOKENS, heads, HEAD_DIM, dtype=torch.bfloat16, requires_grad=True)
 
-        self._attend, self._q, self._d_out = attend, leaf(HEADS), leaf(HEADS).detach()
+        self._backend, self._q, self._d_out = backend, leaf(HEADS), leaf(HEADS).detach()
         self._layers = [(leaf(KV_HEADS), leaf(KV_HEADS)) for _ in range(LAYERS)]
         self._leaves = [self._q, *(x for layer in self._layers for x in layer)]
+        self._position_ids = torch.cat([*map(torch.arange, workloads.draw("gsm8k", TOKENS))])
 
-    def forward(self) -> Tensor:
-        x = self._q
+    def next_batch(self) -> Any:
+        """A new `Layout`, so that the work which only a batch's first layer does is timed too."""
+        layout = packattn.Layout.from_position_ids(self._position_ids)
+        return layout.cu_seqlens if self._backend == "minimal" else layout
+
+    def forward(self, boundaries: Any) -> Tensor:
+        x, backend = self._q, self._backend
         for k, v in self._layers:
-            x = self._attend(x, k, v)
+            if backend == "minimal":
+                x, _ = MinimalAttention.apply(x, k, v, boundaries)  # type: ignore[no-untyped-call]
+            else:
+                x = packattn.attention(x, k, v, boundaries, backend=backend)
         return x
+
+    def next_output(self) -> Tensor:
+        return self.forward(self.next_batch())
 
     def backward(self, out: Tensor) -> object:
         return torch.autograd.grad(out, self._leaves, self._d_out)
@@ -97,8 +92,8 @@ def measure(stacks: dict[str, Stack], seconds: float) -> dict[tuple[str, str], f
     """Seconds of CPU time for a layer, by contender and pass."""
     tasks: dict[tuple[str, str], timer.Task] = {}
     for name, stack in stacks.items():
-        tasks[name, "forward"] = stack.forward
-        tasks[name, "backward"] = timer.Staged(stack.forward, stack.backward)
+        tasks[name, "forward"] = timer.Staged(stack.next_batch, stack.forward)
+        tasks[name, "backward"] = timer.Staged(stack.next_output, stack.backward)
     cpu = torch.device("cpu")
     timings = timer.measure(tasks, cpu, seconds=seconds, cold=False, clock=time.thread_time)
     return {key: timing.median / LAYERS for key, timing in timings.items()}
@@ -113,7 +108,7 @@ def count_driver_calls(stack: Stack) -> dict[str, dict[str, float]]:
             name: n / LAYERS for name, n in sorted((null_driver.calls() - before).items())
         }
 
-    out, forward = counted(stack.forward)
+    out, forward = counted(stack.next_output)
     return {"forward": forward, "backward": counted(partial(stack.backward, out))[1]}
 
 
@@ -157,7 +152,7 @@ def main() -> None:
         except BuildError as error:
             print(f"cuda is left out: {error}")
             backends = [name for name in backends if name != "cuda"]
-    stacks = {name: Stack(attend) for name, attend in contenders(backends).items()}
+    stacks = {name: Stack(name) for name in ("minimal", *backends)}
     seconds = measure(stacks, arguments.seconds)
     result.update(
         arch=arguments.arch,

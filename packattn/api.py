@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from packattn import ops, prefixes
-from packattn.arguments import build_call, check_rank
+from packattn import ops, prefixes, repeats
+from packattn.arguments import apply_autocast, build_call, check_rank
 from packattn.backends import BACKENDS
 from packattn.backends.call import Call, SupportedOptions
 from packattn.layout import Boundaries, Layout, segments_of
@@ -108,12 +108,11 @@ def attention(
     """
     if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 3):
         check_rank({"q": q, "k": k, "v": v}, 3, "[tokens, heads, head_dim]")
-    call = build_call(
+    out, lse = run(
         q, k, v, cu_seqlens, cu_seqlens_k=cu_seqlens_k, causal=causal, scale=scale, window=window,
         softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, dropout_p=dropout_p,
         deterministic=deterministic, backend=backend,
     )  # fmt: skip
-    out, lse = _dispatch(call, cu_seqlens)
     return (out, lse) if return_lse else out
 
 
@@ -166,7 +165,15 @@ def run(
 
     It also reads `[batch, row_length, heads, head_dim]` in place, with offsets into all its tokens.
     """
-    return _dispatch(build_call(q, k, v, cu_seqlens, **keywords), cu_seqlens)
+    if not (isinstance(cu_seqlens, Layout) and ops.is_eager(q)):
+        return _dispatch(build_call(q, k, v, cu_seqlens, **keywords), cu_seqlens)
+    q, k, v = apply_autocast(q, k, v)
+    key = repeats.signature(q, k, v, keywords)
+    if (results := repeats.attend(q, k, v, cu_seqlens, key)) is None:
+        call = build_call(q, k, v, cu_seqlens, **keywords)
+        results = _dispatch(call, cu_seqlens)
+        repeats.remember(call, cu_seqlens, key, keywords)
+    return results
 
 
 def _dispatch(call: Call, cu_seqlens: Boundaries) -> tuple[Tensor, Tensor]:

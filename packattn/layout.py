@@ -7,7 +7,7 @@ offsets that it has checked itself with `build_layout`.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -67,8 +67,9 @@ class Layout:
     between documents gets a segment whose document is empty. Tokens past the last are padding too.
     """
 
-    __slots__ = ("__weakref__", "_segments")
+    __slots__ = ("__weakref__", "_known_calls", "_segments")
     _segments: Segments
+    _known_calls: dict[Hashable, Any]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
@@ -278,6 +279,11 @@ def segments_of(layout: Layout) -> Segments:
     return layout._segments
 
 
+def known_calls(layout: Layout) -> dict[Hashable, Any]:
+    """Where repeats.py keeps the calls that have run on `layout`."""
+    return layout._known_calls
+
+
 def build_layout(
     cu_seqlens: Tensor, seqused: Tensor | None = None, shape: torch.Size | None = None
 ) -> Layout:
@@ -310,6 +316,7 @@ def _assemble(
     layout = object.__new__(Layout)
     segments = Segments(cu_seqlens, seqused, shape, prefixes, checked_sizes)
     object.__setattr__(layout, "_segments", segments)
+    object.__setattr__(layout, "_known_calls", {})
     return layout
 
 
@@ -326,11 +333,13 @@ def _flatten(layout: Layout) -> list[Any]:
 
 def _unflatten(cu_seqlens: Any, seqused: Any, shape: Any, prefixes: Any) -> Layout:
     origin = None if torch.compiler.is_compiling() else _flattened.get(id(cu_seqlens))
-    checked_sizes = set()
-    if origin is not None and origin._segments.seqused is seqused:
-        checked_sizes = origin._segments.checked_sizes
     shared = Prefixes(*prefixes) if isinstance(prefixes, tuple) else prefixes
-    return _assemble(cu_seqlens, seqused, shape, shared, checked_sizes)
+    if origin is None or origin._segments.seqused is not seqused:
+        return _assemble(cu_seqlens, seqused, shape, shared, set())
+    layout = _assemble(cu_seqlens, seqused, shape, shared, origin._segments.checked_sizes)
+    if shared is None:
+        object.__setattr__(layout, "_known_calls", origin._known_calls)
+    return layout
 
 
 register_pytree(Layout, _flatten, _unflatten)

@@ -36,7 +36,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     if is_jit_tracing():  # it would record the offsets as constants
         raise RuntimeError("torch.jit.trace cannot record packattn's kernels. Use torch.export")
     if not _is_traced(call.q):
-        return _apply(call.q, call.k, call.v, call.sinks, call)
+        return attend_eagerly(call.q, call.k, call.v, call.sinks, call, backend_for(call))
     results: tuple[Tensor, Tensor] = torch.ops.packattn.flash_attn_forward(*call)
     return results
 
@@ -51,6 +51,11 @@ def own_offsets(
     function = torch.ops.packattn.own_offsets if _is_traced(x) else _own_offsets
     copy: Tensor = function(cu_seqlens, seqused, x.device, tokens, x.shape[-3], name)
     return copy
+
+
+def is_eager(q: Tensor) -> bool:
+    """Whether `attend` would call `attend_eagerly`."""
+    return not (_is_traced(q) or is_jit_tracing())
 
 
 def _is_traced(x: Tensor) -> bool:
@@ -100,7 +105,7 @@ class _NoWork:
 _Runner: TypeAlias = Backend | _NoWork
 
 
-def _backend_for(call: Call) -> _Runner:
+def backend_for(call: Call) -> _Runner:
     backend = backends.choose(call)  # an empty call is refused as any other would be
     return backend if call.q.numel() and call.k.numel() else _NoWork()
 
@@ -143,7 +148,7 @@ class _CallSaver:
         # With create_graph=True, the op leaves a node that refuses to be differentiated.
         if _is_traced(out) or torch.is_grad_enabled() or in_forward_mode():
             return Gradients(*torch.ops.packattn.flash_attn_backward(out, lse, d_out, d_lse, *call))
-        return _backward(ctx.backend or _backend_for(call), call, out, lse, d_out, d_lse)
+        return _backward(ctx.backend or backend_for(call), call, out, lse, d_out, d_lse)
 
 
 # No caller can overwrite these, so an eager call spares them autograd's version checks.
@@ -157,16 +162,21 @@ class _AttentionFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        call: Call,
+        backend: _Runner,
     ) -> tuple[Tensor, Tensor]:
-        backend = _backend_for(call)
         results = backend.forward(call)
         _eager_saver.save(ctx, call, results, backend)
         return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        return *_eager_saver.backward(ctx, d_out, d_lse), None
+        return *_eager_saver.backward(ctx, d_out, d_lse), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: object) -> NoReturn:
@@ -174,20 +184,20 @@ class _AttentionFunction(torch.autograd.Function):
 
 
 # `Function.apply` only unwraps the tensors of `torch.func`, whose calls take the ops instead.
-_apply: Callable[..., tuple[Tensor, Tensor]]
-_apply = super(torch.autograd.Function, _AttentionFunction).apply
+attend_eagerly: Callable[..., tuple[Tensor, Tensor]]
+attend_eagerly = super(torch.autograd.Function, _AttentionFunction).apply
 
 
 def _forward_op(*fields: Any) -> tuple[Tensor, Tensor]:
     call = Call(*fields)
-    return _backend_for(call).forward(call)
+    return backend_for(call).forward(call)
 
 
 def _backward_op(
     out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *fields: Any
 ) -> list[Tensor]:
     call = Call(*fields)
-    gradients = _backward(_backend_for(call), call, out, lse, d_out, d_lse)
+    gradients = _backward(backend_for(call), call, out, lse, d_out, d_lse)
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -76,7 +76,7 @@ def test_every_option_can_be_set():
 def test_gradients_come_back_in_the_order_of_the_differentiable_fields():
     assert Gradients._fields == DIFFERENTIABLE
     arguments = tuple(inspect.signature(ops._AttentionFunction.forward).parameters)
-    assert arguments == ("ctx", *DIFFERENTIABLE, "call")
+    assert arguments == ("ctx", *DIFFERENTIABLE, "call", "backend")
 
 
 def test_a_misspelt_declaration_is_an_error():

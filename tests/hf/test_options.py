@@ -18,13 +18,13 @@ CHOSEN = implementation(backend="torch", deterministic=False)
 @pytest.fixture
 def choices(monkeypatch):
     """The backend and `deterministic` of each call. Whatever it asked for, it runs on torch."""
-    seen, dispatch = [], api._dispatch
+    seen, run = [], api.run
 
-    def record(call, cu_seqlens):
-        seen.append((call.backend, call.deterministic))
-        return dispatch(call._replace(backend="torch"), cu_seqlens)
+    def record(*inputs, backend="auto", deterministic=True, **keywords):
+        seen.append((backend, deterministic))
+        return run(*inputs, backend="torch", deterministic=deterministic, **keywords)
 
-    monkeypatch.setattr(api, "_dispatch", record)
+    monkeypatch.setattr(api, "run", record)
     return seen
 
 

@@ -130,10 +130,14 @@ def compile_kernels(
     """
     binaries = []
 
-    def record(self: CachedKernel, programs: int, key: object, arguments: tuple[Any, ...]) -> None:
+    def record(
+        self: CachedKernel, programs: int, key: object, device: object, arguments: tuple[Any, ...]
+    ) -> None:
         compiled = self.function.warmup(*arguments, self.config, grid=(programs,), **self.options)
-        name = compiled.name.removeprefix("attention_") + " short" * self.config.is_short
-        binaries.append(KernelBinary(name, self.tile, compiled))
+        name = compiled.name.removeprefix("attention_").removeprefix("backward_")
+        binaries.append(
+            KernelBinary(name + " short" * bool(self.config.max_seqlen), self.tile, compiled)
+        )
 
     q = torch.zeros(8, 2 * group, head_dim, dtype=dtype, requires_grad=True)
     k = torch.zeros(8, 2, head_dim, dtype=dtype)

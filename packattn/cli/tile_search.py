@@ -27,6 +27,11 @@ class _TunedKernel(NamedTuple):
     def __str__(self) -> str:
         return f"head dim {self.head_dim}, {self.name.replace('_', ' ')}"
 
+    @property
+    def key(self) -> TuningKey:
+        """Its tile is chosen on the commonest call that runs it, and serves all in 16 bits."""
+        return TuningKey(torch.bfloat16, self.head_dim, gqa=not self.name.startswith("short"))
+
 
 def search(
     pool: Pool,
@@ -51,7 +56,7 @@ def search(
             trials.check,
             "triton",
             device,
-            key=_key(kernel.head_dim),
+            key=kernel.key,
             tiles={kernel.head_dim: defaults_with(kernel, tile)},
         )
         for kernel, (default,) in passed.items()
@@ -72,7 +77,7 @@ def search(
             trials.time_tiles,
             [defaults_with(kernel, tile) for tile in candidates],
             device,
-            key=_key(kernel.head_dim),
+            key=kernel.key,
             is_backward="backward" in kernel.name,
         )
         for kernel, candidates in passed.items()
@@ -103,7 +108,7 @@ def confirm(
     report: Callable[[str], None],
 ) -> dict[int, TileSet]:
     """The sets of tiles that pass as a whole, and that launch with every option on."""
-    checks = {dim: partial(trials.check_with_options, device, _key(dim), tiles) for dim in tiles}
+    checks = {dim: partial(_check_all_kernels, device, dim, tiles) for dim in tiles}
     outcomes = dict(pool.run(checks, deadline))
     for head_dim in tiles:
         if failure := outcomes.get(head_dim, "the budget ran out"):
@@ -111,6 +116,6 @@ def confirm(
     return {head_dim: tiles[head_dim] for head_dim in sorted(outcomes) if not outcomes[head_dim]}
 
 
-def _key(head_dim: int) -> TuningKey:
-    """Tiles are chosen on the commonest kind of call, and serve all 16-bit calls of a head dim."""
-    return TuningKey(torch.bfloat16, head_dim, gqa=True)
+def _check_all_kernels(device: torch.device, head_dim: int, tiles: trials.TilesByHeadDim) -> None:
+    for key in dict.fromkeys(_TunedKernel(head_dim, name).key for name in TileSet._fields):
+        trials.check_with_options(device, key, tiles)

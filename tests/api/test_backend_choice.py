@@ -23,7 +23,7 @@ def python(program, **environment):
 
 @pytest.mark.parametrize(
     ("arch", "head_dim", "reason"),
-    [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head dims up to 256")],
+    [("sm_75", 8, "sm_80 or later"), ("sm_80", 512, "head dims up to 256 in float32")],
 )
 def test_falling_back_on_a_gpu_warns_once(monkeypatch, arch, head_dim, reason):
     needs("triton")

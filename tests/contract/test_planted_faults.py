@@ -45,7 +45,7 @@ def test_a_boundary_that_is_off_by_one(config, monkeypatch, direction):
 @pytest.mark.targets(only=["interpreted"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_a_fault_in_the_kernels_own_mask(config, monkeypatch, direction):
-    from packattn.backends.triton.kernels import backward, forward, scores
+    from packattn.backends.triton.kernels import forward, gradients, scores
 
     def one_key_more(*arguments, **keywords):
         given = inspect.signature(scores.apply_mask.fn).bind(*arguments, **keywords).arguments
@@ -53,7 +53,7 @@ def test_a_fault_in_the_kernels_own_mask(config, monkeypatch, direction):
         return scores.apply_mask(**given | {"doc": doc})
 
     counting.check(config, LAYOUT, 70)
-    module = {"forward": forward, "backward": backward}[direction]
+    module = {"forward": forward, "backward": gradients}[direction]
     monkeypatch.setattr(module, "apply_mask", one_key_more)
     with pytest.raises(Mismatch):
         counting.check(config, LAYOUT, 70)

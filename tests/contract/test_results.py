@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packattn import Layout
-from packattn.backend_checks import accuracy, counting
+from packattn.backend_checks import accuracy, counting, isolation
 from packattn.backend_checks.config import Inputs
 from tests.contract.helpers import VARIANTS, cut, matches_reference, probe
 
@@ -89,9 +89,19 @@ def test_other_head_dims(target, head_dim, head_dim_v):
     accuracy.check(target.config(head_dim=head_dim, head_dim_v=head_dim_v, heads=1), [0, 3, 69], 70)
 
 
+@pytest.mark.targets(only=["triton"], without=["interpreted"], slow=["emulated"])
+@pytest.mark.parametrize(("head_dim", "head_dim_v"), [(256, 256), (320, 256), (512, 512)])
+def test_wide_heads_with_gqa(target, head_dim, head_dim_v):
+    config = target.config(head_dim=head_dim, head_dim_v=head_dim_v, heads=4)
+    layout = Layout.from_lengths([3, 0, 270, 33])
+    accuracy.check(config, layout, 310)
+    counting.check(config, layout, 310, window=(40, 9), causal=False)
+    isolation.check(config, layout, 310)
+
+
 @pytest.mark.targets(only=["torch"])
 def test_a_head_dim_past_the_kernels(target):
-    accuracy.check(target.config(head_dim=512), [0, 3, 69], 70)
+    accuracy.check(target.config(head_dim=520), [0, 3, 69], 70)
 
 
 @pytest.mark.targets(without=["cuda"], slow=["emulated"])

@@ -39,19 +39,19 @@ def sweep(*axes, quick):
     sweep(
         ["sm_80", "sm_90"],
         [torch.bfloat16, torch.float16],
-        [64, 128],
-        [1, 2, 4],
+        [64, 128, 256],
+        [1, 2, 3, 4, 7],
         quick=[(arch, *shape) for arch in ("sm_80", "sm_90") for shape in TUNED],
     ),
 )
 def test_the_tuned_kernels(arch, dtype, head_dim, group):
     kernels = compile_kernels(arch, dtype, head_dim, group)
-    assert len(kernels) == 4
+    assert len(kernels) == (5 if group == 1 else 3)
     for kernel in kernels:
         code = list(kernel.machine_code.values())
         assert kernel.shared_memory <= GPU_MODELS[arch].shared_memory
-        assert kernel.mainloops, f"{kernel.name} has no loop on the tensor cores"
-        if arch == "sm_90" and "short" not in kernel.name:
+        assert bool(kernel.mainloops) == (kernel.name != "preprocess"), kernel.name
+        if arch == "sm_90" and kernel.name in ("forward", "backward"):
             assert any("HGMMA" in text for text in code)
         # Offsets and row statistics are 4 bytes wide. Nothing moves in 2 or 8.
         moves = [text for text in code if re.search(r"\b(LDG|STG|LDGSTS)\.", text)]
@@ -70,7 +70,7 @@ def test_the_tuned_kernels(arch, dtype, head_dim, group):
 def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_dim, options):
     kernels = compile_kernels("sm_90", torch.float16, head_dim, **OPTION_SETS[options])
     for kernel in kernels:
-        assert min(map(prefetch_distance, kernel.mainloops)) >= 1, kernel.name
+        assert all(prefetch_distance(loop) >= 1 for loop in kernel.mainloops), kernel.name
     on_wgmma = [kernel for kernel in kernels if count("HGMMA", kernel.machine_code.values())]
     assert on_wgmma
     for kernel in on_wgmma:
@@ -92,10 +92,19 @@ def test_the_prefetch_distance_of_two_and_of_three_stages():
     sweep(
         GPU_MODELS,
         [torch.bfloat16, torch.float32],
-        [64, 128, 256],
-        quick=[("sm_89", torch.bfloat16, 256), ("gfx942", torch.bfloat16, 128)],
+        [64, 128, 256, 512],
+        quick=[
+            ("sm_89", torch.bfloat16, 256),
+            ("gfx942", torch.bfloat16, 128),
+            ("gfx942", torch.bfloat16, 512),
+            ("sm_90", torch.float32, 512),
+        ],
     ),
 )
-def test_every_option_fits_in_shared_memory(arch, dtype, head_dim):
+def test_every_option_fits_in_shared_memory_or_the_head_dim_is_refused(arch, dtype, head_dim):
+    if head_dim == 512 and (dtype == torch.float32 or not GPU_MODELS[arch].is_nvidia):
+        with pytest.raises(ValueError, match=f"head dims up to 256 in .* on {arch}, .* is 512"):
+            compile_kernels(arch, dtype, head_dim)
+        return
     kernels = compile_kernels(arch, dtype, head_dim, **EVERY_OPTION)
     assert 0 < max(kernel.shared_memory for kernel in kernels) <= GPU_MODELS[arch].shared_memory

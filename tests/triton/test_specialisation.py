@@ -56,7 +56,7 @@ def clashes(monkeypatch):
     """The keys that stand for more than one of Triton's specialisations, over pairs of samples."""
     found = defaultdict(set)
 
-    def record(kernel, programs, key, arguments):
+    def record(kernel, programs, key, device, arguments):
         assert key is not None
         *_, bind = kernel.function.create_binder()
         _, specialisation, _ = bind(*arguments, kernel.config)
@@ -89,8 +89,8 @@ def test_launches_with_one_key_specialise_alike(monkeypatch):
 def test_a_key_that_misses_an_option_is_caught(monkeypatch):
     whole_key = launch._specialisation_key
 
-    def without_softcap(call, setup, device, scoring, **rest):
-        return whole_key(call, setup, device, scoring._replace(softcap=None), **rest)
+    def without_softcap(setup, device, varlen, scoring, d_lse):
+        return whole_key(setup, device, varlen, scoring._replace(softcap=None), d_lse)
 
     monkeypatch.setattr(launch, "_specialisation_key", without_softcap)
     assert clashes(monkeypatch)

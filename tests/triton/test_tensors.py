@@ -2,10 +2,10 @@
 
 import torch
 
-from packattn.backends.triton.tensors import InputBinder
+from packattn.backends.triton.tensors import byte_strides, readable
 
 
-def test_a_binder_follows_each_input_and_not_the_one_before():
+def test_only_what_16_byte_loads_cannot_read_is_copied():
     storage = torch.randn(5 * 2 * 16 + 1, dtype=torch.float16)
     wide = storage[:-1].view(5, 2, 16)
     contiguous = wide[..., :8].contiguous()
@@ -16,8 +16,8 @@ def test_a_binder_follows_each_input_and_not_the_one_before():
         (wide[..., ::2], False, (32, 16)),
         (contiguous.transpose(0, 1).contiguous().transpose(0, 1), True, (16, 80)),
     ]
-    binder = InputBinder(group=2)
-    for x, in_place, strides in cases + cases[::-1]:
-        bound = binder.bind(x)
-        assert (bound.data is x, (bound.token_bytes, bound.head_bytes)) == (in_place, strides)
-        assert torch.equal(bound.data, x)
+    for x, in_place, strides in cases:
+        found = readable(x, group=2)
+        assert (found is x) == in_place
+        assert byte_strides(found.shape, found.stride(), found.itemsize, group=2) == (0, *strides)
+        assert torch.equal(found, x)

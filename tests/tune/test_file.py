@@ -61,7 +61,7 @@ def test_saved_tiles_serve_their_head_dim_in_16_bits_whatever_the_pack(a100):
     def forward_tile(dtype, head_dim, lengths=(30, 30, 40)):
         x = torch.empty(sum(lengths), 2, head_dim, dtype=dtype)
         call = build_call(x, x, x, Layout.from_lengths(lengths))
-        return launch._setup(call, x.device, is_backward=False).grids[-1].kernel.tile
+        return launch._setup(call, x.device).grids[-1].kernel.tile
 
     tuning.save(a100, Choice(tiles={64: TUNED}), {})
     assert forward_tile(torch.bfloat16, 64) == TUNED.forward != DEFAULTS.forward

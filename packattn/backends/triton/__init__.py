@@ -12,7 +12,7 @@ from torch import Tensor
 from packattn.backends import gpu
 from packattn.backends.call import Call, SupportedOptions
 from packattn.backends.protocol import Gradients
-from packattn.backends.triton.tiles import MAX_HEAD_DIM, TileSet
+from packattn.backends.triton.tiles import INTERPRETED_ARCH, TileSet, max_head_dim
 
 SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
@@ -32,21 +32,29 @@ def why_unusable(device: torch.device) -> str | None:
 
 
 def why_refused(call: Call) -> str | None:
-    q = call.q
-    return _why_refused(q.dtype, q.shape, call.k.shape, call.v.shape[-1], call.cu_seqlens_q.numel())
+    q, k, v, cu_seqlens_q = call[:4]
+    target = gpu.driver.describe(q.device)
+    return _why_refused(target, q.dtype, q.shape, k.shape, v.shape[-1], cu_seqlens_q.numel())
 
 
 @lru_cache(maxsize=256)
 def _why_refused(
-    dtype: torch.dtype, q_shape: torch.Size, k_shape: torch.Size, head_dim_v: int, num_offsets: int
+    target: gpu.Gpu | None,
+    dtype: torch.dtype,
+    q_shape: torch.Size,
+    k_shape: torch.Size,
+    head_dim_v: int,
+    num_offsets: int,
 ) -> str | None:
     head_dim, kv_heads = q_shape[-1], k_shape[-2]
     if dtype == torch.float64:
         return "it takes bfloat16, float16 and float32, and q is float64"
     if dtype == torch.bfloat16 and is_interpreted():
         return "q is bfloat16, which Triton's interpreter multiplies wrongly"
-    if (widest := max(head_dim, head_dim_v)) > MAX_HEAD_DIM:
-        return f"it takes head dims up to {MAX_HEAD_DIM}, and this one is {widest}"
+    arch = INTERPRETED_ARCH if target is None else target.arch
+    if (widest := max(head_dim, head_dim_v)) > (most := max_head_dim(arch, dtype.itemsize)):
+        name = str(dtype).removeprefix("torch.")
+        return f"it takes head dims up to {most} in {name} on {arch}, and this one is {widest}"
     rows = (q_shape.numel() + k_shape.numel()) // head_dim
     if max(rows // kv_heads + 1024, rows // 16 + num_offsets * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"

@@ -1,9 +1,10 @@
-"""The kernels and grid sizes for a call's shapes. They are cached, since layers share shapes."""
+"""The launches for a call's shapes and strides. A model's layers share them, so they are cached."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -11,36 +12,42 @@ import torch
 
 from packattn.backends import tuning
 from packattn.backends.gpu import Gpu
+from packattn.backends.triton import schedule
 from packattn.backends.triton.kernel import CachedKernel
 from packattn.backends.triton.kernels.backward import attention_backward
+from packattn.backends.triton.kernels.delta import backward_preprocess
 from packattn.backends.triton.kernels.forward import attention_forward
 from packattn.backends.triton.kernels.records import KernelConfig, ProblemSizes
-from packattn.backends.triton.tensors import InputBinder
-from packattn.backends.triton.tiles import DELTA_COPIES, MAX_SHORT_SEQLEN, TileSet, default_tiles
+from packattn.backends.triton.kernels.workspace import counter_runs, workspace_size
+from packattn.backends.triton.tensors import byte_strides
+from packattn.backends.triton.tiles import (
+    INTERPRETED_ARCH,
+    MAX_SHORT_SEQLEN,
+    TileConfig,
+    TileSet,
+    default_tiles,
+)
 
-# The interpreter has no GPU of its own, so it runs an A100's tiles.
-_INTERPRETED = Gpu("Triton's interpreter", "sm_80", multiprocessors=1, shared_memory=0)
+_INTERPRETED = Gpu("Triton's interpreter", INTERPRETED_ARCH, multiprocessors=1, shared_memory=0)
 _UNBOUNDED = 2**31 - 1
+_ACCUMULATOR_REGISTERS = 128  # of a thread's 255
 _tiles_on_trial: Mapping[int, TileSet] | None = None
 
 
 class KernelGrid(NamedTuple):
     kernel: CachedKernel
     programs: int
-    num_splits: int  # programs that share one block of the backward
+    arguments: tuple[object, ...]  # the last ones: the strides, the schedule and the sizes
 
 
 class PassSetup(NamedTuple):
-    """All that a forward or a backward pass can know from shapes alone."""
+    """All that a forward or a backward pass can know from shapes and strides alone."""
 
-    grids: tuple[KernelGrid, ...]  # for short documents, then for long ones
-    sizes: ProblemSizes
-    binders: tuple[InputBinder, ...]  # for q, k, v and, in the backward, d_out
-    head_dim: int
-    head_dim_v: int
-    out_shape: tuple[int, ...]  # with the head dim padded to a multiple of 16 bytes
-    lse_shape: tuple[int, int]
-    on_nvidia: bool
+    grids: tuple[KernelGrid, ...]  # for short documents, if they have a launch, then for the rest
+    has_key: bool  # whether a specialisation key covers all that Triton tells apart
+    result_shapes: tuple[tuple[int, ...], ...]  # out and lse, or dq, dk and dv
+    preprocess: KernelGrid | None = None
+    workspace_size: int = 0
 
 
 @lru_cache(maxsize=256)
@@ -48,55 +55,65 @@ def setup_for(
     gpu: Gpu | None,
     dtype: torch.dtype,
     q_shape: torch.Size,
-    k_shape: torch.Size,
-    *,
-    head_dim_v: int,
+    v_shape: torch.Size,
     num_segments: int,
     is_cross: bool,
-    window: tuple[int, int],
-    is_backward: bool,
-) -> PassSetup:
-    *_, row_length_q, heads, head_dim = q_shape
-    *_, row_length_k, kv_heads, _ = k_shape
-    target, group = gpu or _INTERPRETED, heads // kv_heads
-    total_q, total_k = math.prod(q_shape[:-2]), math.prod(k_shape[:-2])
-    window_left, window_right = (_UNBOUNDED if side < 0 else side for side in window)
-    padded_dim, padded_dim_v = (d + -d % (16 // dtype.itemsize) for d in (head_dim, head_dim_v))
-    kernels = _kernels(
-        target.arch,
-        dtype,
-        _tiles(gpu, dtype, padded_dim, padded_dim_v),
-        group=group,
-        head_dim=padded_dim,
-        head_dim_v=padded_dim_v,
-        is_backward=is_backward,
-    )
+    window_left: int,
+    window_right: int,
+    *strides: tuple[int, ...],
+) -> PassSetup | None:
+    """With `strides` of q, k and v, the forward. With those of d_out too, the backward.
 
-    rows = total_q + is_cross * total_k if is_backward else total_q * group
-    grids = []
-    for kernel in kernels:
-        programs = (rows // kernel.config.block_m + num_segments + 1) * kv_heads  # see scheduler.py
-        # With few KV heads and tokens, the backward splits each block's work, to fill the GPU.
-        num_splits = 1 + group if is_backward and programs < 4 * target.multiprocessors else 1
-        grids.append(KernelGrid(kernel, programs * num_splits, num_splits))
+    None if the kernels cannot read one of these in place.
+    """
+    *_, row_length_q, heads, head_dim = q_shape
+    *_, row_length_k, kv_heads, head_dim_v = v_shape
+    k_shape, out_shape = (*v_shape[:-1], head_dim), (*q_shape[:-1], head_dim_v)
+    target, group, is_backward = gpu or _INTERPRETED, heads // kv_heads, len(strides) == 4
+    inputs = zip(
+        (q_shape, k_shape, v_shape, out_shape), strides, (group, 1, 1, group), strict=False
+    )
+    found = [byte_strides(shape, stride, dtype.itemsize, rows) for shape, stride, rows in inputs]
+    if len(readable := [each for each in found if each is not None]) < len(found):
+        return None
+    # A large stride changes its argument's type, and ROCm also looks at the size of each storage.
+    has_key = gpu is not None and gpu.capability is not None
+    has_key &= all(each.row < 2**31 for each in readable)
+
+    sizes = ProblemSizes(
+        num_segments=num_segments,
+        kv_heads=kv_heads,
+        total_q=math.prod(q_shape[:-2]),
+        row_length_q=row_length_q,
+        total_k=math.prod(v_shape[:-2]),
+        row_length_k=row_length_k,
+        window_left=_UNBOUNDED if window_left < 0 else window_left,
+        window_right=_UNBOUNDED if window_right < 0 else window_right,
+    )
+    rows = sizes.total_q * group + (is_backward and is_cross) * sizes.total_k
+
+    def grid(kernel: CachedKernel, *parameters: int) -> KernelGrid:
+        slots = rows // kernel.config.block_m + num_segments + 1  # see kernels/scheduler.py
+        return KernelGrid(kernel, slots * kv_heads, (*readable, *parameters, *sizes))
+
+    tiles = _tiles(gpu, dtype, head_dim, head_dim_v)
+    kernels = _kernels(target.arch, dtype, tiles, group, head_dim, head_dim_v, is_backward)
+    if not is_backward:
+        grids = (grid(x, schedule.forward(target, dtype, x.config)) for x in kernels)
+        return PassSetup(tuple(grids), has_key, (out_shape, (heads, sizes.total_q)))
+
+    preprocess, *kernels = kernels
+    plans = schedule.backward(target, dtype, [x.config for x in kernels], sizes)
     return PassSetup(
-        grids=tuple(grids),
-        sizes=ProblemSizes(
-            num_segments=num_segments,
-            kv_heads=kv_heads,
-            total_q=total_q,
-            row_length_q=row_length_q,
-            total_k=total_k,
-            row_length_k=row_length_k,
-            window_left=window_left,
-            window_right=window_right,
+        tuple(grid(kernel, *plan) for kernel, plan in zip(kernels, plans, strict=True)),
+        has_key,
+        (tuple(q_shape), k_shape, tuple(v_shape)),
+        KernelGrid(
+            preprocess,
+            counter_runs(sizes) * kv_heads,
+            (readable[-1], plans[-1].max_inline_seqlen, *sizes),
         ),
-        binders=tuple(map(InputBinder, (group, 1, 1, group) if is_backward else (group, 1, 1))),
-        head_dim=head_dim,
-        head_dim_v=head_dim_v,
-        out_shape=(*q_shape[:-1], padded_dim_v),
-        lse_shape=(heads, total_q),
-        on_nvidia=gpu is not None and gpu.capability is not None,
+        workspace_size(preprocess.config, sizes, plans[-1].max_splits),
     )
 
 
@@ -122,24 +139,26 @@ def _kernels(
     arch: str,
     dtype: torch.dtype,
     tiles: TileSet,
-    *,
     group: int,
     head_dim: int,
     head_dim_v: int,
     is_backward: bool,
 ) -> list[CachedKernel]:
-    """The short documents' kernel comes first: in the backward, it stores the long ones' delta.
+    """A pass's kernels, in the order of their launches.
 
-    `arch` and `dtype` are here only as cache keys, since a `CachedKernel` keeps its compiled code.
+    `dtype` is here only as a cache key, since a `CachedKernel` keeps its compiled code.
     """
     if is_backward:
         function, short, long = attention_backward, tiles.short_backward, tiles.backward
     else:
         function, short, long = attention_forward, tiles.short_forward, tiles.forward
     max_block_d = max(16, 1 << (max(head_dim, head_dim_v) - 1).bit_length())
-    kernels = []
-    for is_short, tile in (True, short), (False, long):
-        config = KernelConfig(
+    # Not on ROCm, where a barrier need not wait for the stores that a signal would release.
+    can_signal = is_backward and arch.startswith("sm_")
+
+    def config_for(tile: TileConfig) -> KernelConfig:
+        dkv_registers = tile.block_m * (head_dim + head_dim_v) // (32 * tile.num_warps)
+        return KernelConfig(
             group=group,
             head_dim=head_dim,
             head_dim_v=head_dim_v,
@@ -149,9 +168,15 @@ def _kernels(
             block_n_dkv=tile.block_m,
             block_d=min(tile.block_d, max_block_d),
             num_stages=tile.num_stages,
-            is_short=is_short,
-            max_short_seqlen=MAX_SHORT_SEQLEN,
-            max_recompute_seqlen=DELTA_COPIES * long.block_m if is_backward else 0,
+            can_signal=can_signal,
+            can_split=can_signal and group >= schedule.MIN_GROUP_TO_SPLIT,
+            separate_dk_dv=is_backward and dkv_registers > _ACCUMULATOR_REGISTERS,
         )
-        kernels.append(CachedKernel(function, config, tile))
-    return kernels
+
+    config = config_for(long)
+    kernels = [CachedKernel(backward_preprocess, config, long)] * is_backward
+    if group == 1 and short != long:  # with GQA, a short document's heads fill the larger tile
+        short_config = replace(config_for(short), max_seqlen=MAX_SHORT_SEQLEN)
+        kernels.append(CachedKernel(function, short_config, short))
+        config = replace(config, min_seqlen=MAX_SHORT_SEQLEN + 1)
+    return [*kernels, CachedKernel(function, config, long)]

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from triton import knobs
+from triton.runtime import driver
+
 from packattn.backends.triton.kernels.records import KernelConfig
 from packattn.backends.triton.tiles import TileConfig
 
@@ -25,11 +28,27 @@ class CachedKernel:
         }
         self._compiled: dict[Hashable, Any] = {}
 
-    def launch(self, programs: int, key: Hashable | None, arguments: tuple[object, ...]) -> None:
-        """Launches with equal keys must specialise alike. With None, Triton does the lookup."""
-        if (compiled := self._compiled.get(key)) is not None:
-            compiled[programs, 1, 1](*arguments, self.config)
+    def launch(
+        self, programs: int, key: Hashable | None, device: int | None, arguments: tuple[object, ...]
+    ) -> None:
+        """Launches with equal keys must specialise alike. With None, Triton does the lookup.
+
+        `device` is the index of the current device.
+        """
+        compiled = self._compiled.get(key)
+        if compiled is None or _has_launch_hooks():
+            compiled = self.function[(programs,)](*arguments, self.config, **self.options)
+            if key is not None:
+                self._compiled[key] = compiled
             return
-        compiled = self.function[(programs,)](*arguments, self.config, **self.options)
-        if key is not None:
-            self._compiled[key] = compiled
+        # Straight to the launcher, as Inductor goes. The three Nones are for hooks.
+        compiled.run(
+            programs, 1, 1, driver.active.get_current_stream(device), compiled.function,
+            compiled.packed_metadata, None, None, None, *arguments, self.config,
+        )  # fmt: skip
+
+
+def _has_launch_hooks() -> bool:
+    """A profiler such as Proton adds to these chains, and older code replaces them."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))

@@ -1,4 +1,7 @@
-"""The host side of the Triton kernels: the arguments and the two launches of each pass."""
+"""The host side of the Triton kernels: the results, the arguments and the launches of each pass.
+
+A model's layers differ only in their addresses, so all the rest is worked out once, in `setup_for`.
+"""
 
 from __future__ import annotations
 
@@ -13,51 +16,54 @@ from packattn.backends.protocol import Gradients
 from packattn.backends.triton.grids import PassSetup, setup_for
 from packattn.backends.triton.kernels import offsets as offsets_kernel
 from packattn.backends.triton.kernels.records import ScoreParams, VarlenParams
-from packattn.backends.triton.tensors import InputBinder, aligned, padded, unpadded
-from packattn.backends.triton.tiles import DELTA_COPIES
+from packattn.backends.triton.tensors import aligned, readable, unpadded
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    device = call.q.device
-    setup = _setup(call, device, is_backward=False)
-    q, k, v = map(InputBinder.bind, setup.binders, (call.q, call.k, call.v))
-    out = q.data.new_empty(*setup.out_shape)
-    lse = q.data.new_empty(*setup.lse_shape, dtype=torch.float32)
+    q, k, v = call[:3]
+    device = q.device
+    setup = _setup(call, device)
+    if setup is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        out, lse = forward(_readable(call))
+        return unpadded(out, v.shape[-1]), lse
+
+    out_shape, lse_shape = setup.result_shapes
+    out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
     varlen, scoring = _varlen_params(call), _score_params(call)
-    arguments = (q, k, v, out, lse, varlen, scoring, *setup.sizes)
-    row_bytes = q.row_bytes | k.row_bytes | v.row_bytes
-    key = _specialisation_key(call, setup, device, scoring, row_bytes=row_bytes)
+    key = _specialisation_key(setup, device, varlen, scoring, None)
     with gpu.driver.select(device):
-        for kernel, programs, _ in setup.grids:
-            kernel.launch(programs, key, arguments)
-    return unpadded(out, setup.head_dim_v), lse
+        for kernel, programs, rest in setup.grids:
+            kernel.launch(programs, key, device.index, (q, k, v, out, lse, varlen, scoring, *rest))
+    return out, lse
 
 
 def backward(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    device = call.q.device
-    setup = _setup(call, device, is_backward=True)
-    q, k, v, do = map(InputBinder.bind, setup.binders, (call.q, call.k, call.v, d_out))
-    dq, dk, dv = (x.data.new_empty(x.data.shape) for x in (q, k, v))
-    scratch = lse.new_empty(DELTA_COPIES * lse.numel() * 2)
+    q, k, v = call[:3]
+    device = q.device
+    setup = _setup(call, device, d_out.stride())
+    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr() | d_out.data_ptr()
+    if setup is None or addresses % 16:
+        group = q.shape[-2] // k.shape[-2]
+        found = backward(_readable(call), readable(out, group), lse, readable(d_out, group), d_lse)
+        dq, dk, dv = (unpadded(dx, x.shape[-1]) for dx, x in zip(found, (q, k, v), strict=False))
+        return Gradients(dq, dk, dv, found.sinks)
+
+    q_shape, k_shape, v_shape = setup.result_shapes
+    dq, dk, dv = q.new_empty(*q_shape), q.new_empty(*k_shape), q.new_empty(*v_shape)
     dsinks = None if call.sinks is None else torch.empty_like(lse)
     varlen, scoring = _varlen_params(call), _score_params(call)
-    inputs = (q, k, v, do, padded(out), aligned(lse), aligned(d_lse))
-    arguments = (*inputs, scratch, dq, dk, dv, dsinks, varlen, scoring)
-    row_bytes = q.row_bytes | k.row_bytes | v.row_bytes | do.row_bytes
-    key = _specialisation_key(
-        call, setup, device, scoring, row_bytes=row_bytes, has_dlse=d_lse is not None
-    )
+    for_delta = d_out, out, aligned(lse), aligned(d_lse), lse.new_empty(setup.workspace_size)
+    arguments = (q, k, v, *for_delta, dq, dk, dv, dsinks, varlen, scoring)
+    key = _specialisation_key(setup, device, varlen, scoring, d_lse)
+    assert setup.preprocess is not None
     with gpu.driver.select(device):
-        for kernel, programs, num_splits in setup.grids:
-            kernel.launch(programs, key, (*arguments, num_splits, *setup.sizes))
-    return Gradients(
-        q=unpadded(dq, setup.head_dim),
-        k=unpadded(dk, setup.head_dim),
-        v=unpadded(dv, setup.head_dim_v),
-        sinks=None if dsinks is None else dsinks.sum(1),
-    )
+        kernel, programs, rest = setup.preprocess
+        kernel.launch(programs, key, device.index, (*for_delta, varlen, *rest))
+        for kernel, programs, rest in setup.grids:
+            kernel.launch(programs, key, device.index, arguments + rest)
+    return Gradients(dq, dk, dv, None if dsinks is None else dsinks.sum(1))
 
 
 def checked_offsets(
@@ -80,42 +86,38 @@ def checked_offsets(
     return copy
 
 
-def _setup(call: Call, device: torch.device, *, is_backward: bool) -> PassSetup:
-    q = call.q
+def _setup(call: Call, device: torch.device, *d_out_strides: tuple[int, ...]) -> PassSetup | None:
+    q, k, v, cu_seqlens_q = call[:4]
     return setup_for(
-        gpu.driver.describe(device),
-        q.dtype,
-        q.shape,
-        call.k.shape,
-        head_dim_v=call.v.shape[-1],
-        num_segments=call.cu_seqlens_q.numel() - 1,
-        is_cross=call.cu_seqlens_k is not None,
-        window=(call.window_left, call.window_right),
-        is_backward=is_backward,
-    )
+        gpu.driver.describe(device), q.dtype, q.shape, v.shape, cu_seqlens_q.numel() - 1,
+        call.cu_seqlens_k is not None, call.window_left, call.window_right,
+        q.stride(), k.stride(), v.stride(), *d_out_strides,
+    )  # fmt: skip
+
+
+def _readable(call: Call) -> Call:
+    group = call.q.shape[-2] // call.k.shape[-2]
+    return call._replace(q=readable(call.q, group), k=readable(call.k, 1), v=readable(call.v, 1))
 
 
 def _specialisation_key(
-    call: Call,
     setup: PassSetup,
     device: torch.device,
+    varlen: VarlenParams,
     scoring: ScoreParams,
-    *,
-    row_bytes: int,
-    has_dlse: bool = False,
+    d_lse: Tensor | None,
 ) -> Hashable | None:
     """What Triton specialises on, given that every address and stride is a multiple of 16.
 
     That is which arguments are None, and the value of each integer in a record.
     tests/triton/test_specialisation.py compares this with Triton's own answer, for every option.
     """
-    # A large stride changes its argument's type, and ROCm also looks at the size of each storage.
-    if row_bytes >= 2**31 or not setup.on_nvidia:
+    if not setup.has_key:
         return None
     return (
         device,
-        has_dlse,
-        call.cu_seqlens_k is None,
+        d_lse is None,
+        varlen.cu_seqlens_k is None,
         scoring.softcap is None,
         scoring.sinks is None,
         scoring.alibi_stride,

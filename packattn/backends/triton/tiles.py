@@ -9,13 +9,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-# Documents of up to this many tokens are short. They have their own launch, with smaller tiles.
+# Without GQA, documents of up to this many tokens have their own launch, with smaller tiles.
 MAX_SHORT_SEQLEN = 64
-# The backward recomputes delta in documents of up to this many key tiles, each into its own copy of
-# the scratch buffer. A tile has 16 keys or more, so this covers every short document.
-DELTA_COPIES = MAX_SHORT_SEQLEN // 16
-HEAD_DIMS = (64, 128, 256)  # the rows of the table. Any other takes the next larger
-MAX_HEAD_DIM = HEAD_DIMS[-1]
+# The interpreter has no GPU of its own, so it runs an A100's tiles.
+INTERPRETED_ARCH = "sm_80"
+HEAD_DIMS = (64, 128, 256)  # those that `packattn tune` searches
 
 
 class TileConfig(NamedTuple):
@@ -34,7 +32,7 @@ class TileConfig(NamedTuple):
 
 
 class TileSet(NamedTuple):
-    """The tiles of the four launches. Tuning files store them under these names."""
+    """The tiles of the four attention kernels. Tuning files store them under these names."""
 
     short_forward: TileConfig
     short_backward: TileConfig
@@ -52,18 +50,37 @@ _SHORT_64 = _SHORT, _SHORT
 _SHORT_128 = _SHORT, TileConfig(32, 16, 32, 2, 3)
 _SHORT_256 = TileConfig(32, 16, 32, 2, 3), TileConfig(16, 16, 64, 4, 3)
 
+
+def _one_launch(forward: TileConfig, backward: TileConfig) -> TileSet:
+    """Short documents have no launch of their own where it would have the same tiles."""
+    return TileSet(forward, backward, forward, backward)
+
+
+_FORWARD_512 = TileConfig(32, 16, 128, 4, 3)
+
 # By the larger head dim, rounded up. Each block_n is the widest with no spill in a mainloop.
+#
+# At 256, dK and dV together would not fit the registers of warps that own 16 keys each, so each has
+# a loop of its own. At 512 one alone would not fit, so the warps share rows and split the columns.
 _MMA = {  # fits the 99 KB of sm_86, sm_89 and sm_120, so it also serves any GPU that is not listed
     64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 32, 64, 4, 3, 64)),
     128: TileSet(*_SHORT_128, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 16, 64, 4, 3, 32)),
-    256: TileSet(*_SHORT_256, TileConfig(64, 16, 64, 4, 3), TileConfig(32, 16, 64, 4, 3)),
+    256: TileSet(*_SHORT_256, TileConfig(64, 16, 64, 4, 3), TileConfig(64, 16, 64, 4, 3)),
+    512: _one_launch(_FORWARD_512, TileConfig(16, 16, 128, 4, 3)),
+}
+_A100 = _MMA | {  # 163 KB
+    256: _MMA[256]._replace(backward=TileConfig(128, 16, 128, 8, 3)),
+    512: _one_launch(_FORWARD_512, TileConfig(32, 16, 128, 8, 3)),
 }
 _HOPPER = {  # wgmma reads operands from shared memory, which leaves registers for a wider block_n
     64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 3), TileConfig(64, 32, 64, 4, 3, 64)),
     128: TileSet(*_SHORT_128, TileConfig(64, 64, 128, 4, 3), TileConfig(64, 32, 64, 4, 3)),
-    256: TileSet(*_SHORT_256, TileConfig(128, 32, 256, 8, 3), TileConfig(32, 32, 64, 8, 3)),
+    256: TileSet(*_SHORT_256, TileConfig(128, 32, 256, 8, 3), TileConfig(128, 32, 128, 8, 3)),
+    512: _one_launch(_FORWARD_512, TileConfig(32, 32, 128, 8, 3)),
 }
-_BLACKWELL = _HOPPER | {256: _HOPPER[256]._replace(forward=TileConfig(64, 32, 64, 4, 3))}
+_BLACKWELL = _HOPPER | {
+    256: TileSet(*_SHORT_256, TileConfig(64, 32, 64, 4, 3), TileConfig(32, 32, 64, 8, 3))
+}
 _ROCM = {  # 64 KB of shared memory, and warps of 64 lanes
     64: TileSet(*_SHORT_64, TileConfig(64, 64, 64, 4, 2), TileConfig(64, 32, 64, 4, 2, 64)),
     128: TileSet(*_SHORT_128, TileConfig(64, 64, 64, 4, 2), TileConfig(64, 32, 64, 4, 2)),
@@ -76,14 +93,23 @@ _FLOAT32 = {  # no tensor cores, on any GPU
     # With three stages, the backward would exceed 99 KB.
     256: TileSet(*[TileConfig(16, 16, 16, 8, 3), TileConfig(16, 16, 16, 8, 2)] * 2),
 }
-_BY_ARCH = {"sm_90": _HOPPER, "sm_100": _BLACKWELL}
+_BY_ARCH = {"sm_80": _A100, "sm_90": _HOPPER, "sm_100": _BLACKWELL}
+
+
+def _table(arch: str, element_size: int) -> dict[int, TileSet]:
+    if element_size == 4:
+        return _FLOAT32
+    return _BY_ARCH.get(arch, _MMA) if arch.startswith("sm_") else _ROCM
+
+
+def max_head_dim(arch: str, element_size: int) -> int:
+    return max(_table(arch, element_size))
 
 
 def default_tiles(arch: str, head_dim: int, *, element_size: int = 2) -> TileSet:
-    on_nvidia = arch.startswith("sm_")
-    table = _FLOAT32 if element_size == 4 else _BY_ARCH.get(arch, _MMA) if on_nvidia else _ROCM
-    tiles = table[min((dim for dim in table if dim >= head_dim), default=MAX_HEAD_DIM)]
-    if on_nvidia:
+    table = _table(arch, element_size)
+    tiles = table[min((dim for dim in table if dim >= head_dim), default=max(table))]
+    if arch.startswith("sm_"):
         return tiles
     # With many head-dim chunks, ROCm's compiler does not finish. It prefetches into registers, so
     # two stages are already an iteration ahead.

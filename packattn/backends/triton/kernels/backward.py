@@ -1,42 +1,29 @@
-"""The backward kernel: one pass, with no atomics and no float32 `dq_accum`.
+"""The backward kernel: no floating-point atomics, and no float32 `dq_accum`.
 
-The program for block `j` of one document and one KV head runs two loops:
+It has the forward's grid. The program for tile `t` of one document and one KV head computes:
 
-    1. dQ of query block j. With GQA, that is `group` tiles of rows.         keys
-    2. dK and dV of key block j, summed over the group's heads.             . . . .
-                                                                    queries 1 * . .    j = 1
-Under a causal mask, the two add up to the same work for every `j`.         . 2 . .    *: both
-                                                                            . 2 . .
+    1. dQ of one tile of query rows.
+    2. dK and dV of key tile `t`, summed over the group's heads, or a split of that sum. With GQA a
+       document has fewer key tiles than query tiles, so only its first programs have this part.
+
 Separate loops keep the accumulators of dQ and of dK/dV from competing for registers. The dK/dV loop
 needs every register of a thread, so it comes last, when nothing else is live.
-
-    dP = dO V^T,    dS = P * (dP - delta),    delta = rowsum(dO * O) - dLSE
-
-There is no preprocessing kernel for delta, though the dK/dV loop needs it for its whole Q range:
-
-- In a document of up to `max_recompute_seqlen` tokens, each program first computes it, into its own
-  copy of the scratch buffer. The launch reads O and dO anyway, so this adds only cache hits.
-- A longer document would reread O and dO too often. The launch for short documents, which runs
-  first and would otherwise skip that document, stores its delta once.
-
-Never compute delta inside the dK/dV loop. On sm_90, Triton 3.9 single-buffers a tile of dO that
-also feeds arithmetic, and refills it while `wgmma` is still reading it.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.chunks import (
-    gemm_accumulate,
-    gemm_nt,
-    load_tile,
-    rowwise_dot,
-    scale_tile,
-    store_tile,
-    zero_tile,
+from packattn.backends.triton.kernels.chunks import load_tile, store_tile
+from packattn.backends.triton.kernels.delta import (
+    compute_delta,
+    delta_inputs,
+    delta_is_inline,
+    fill_row_stats,
+    row_stats_ptrs,
+    save_row_stats,
 )
+from packattn.backends.triton.kernels.documents import load_document
+from packattn.backends.triton.kernels.gradients import dkv_mainloop, dq_mainloop
 from packattn.backends.triton.kernels.memory import (
     load_row_stats,
     store_row_stats,
@@ -45,219 +32,170 @@ from packattn.backends.triton.kernels.memory import (
     view_input,
     view_row_stats,
 )
-from packattn.backends.triton.kernels.ranges import (
-    nonempty_loop_bounds,
-    sees_a_key,
-    tile_kv_range,
-    tile_needs_mask,
-    tile_q_range,
-)
+from packattn.backends.triton.kernels.ranges import sees_a_key
 from packattn.backends.triton.kernels.records import (
-    DocumentInfo,
+    BackwardInputs,
+    BackwardSchedule,
+    ByteStrides,
+    DeltaInputs,
+    DkvSplit,
     ProblemSizes,
     ScoreParams,
-    StridedInput,
-    TensorView,
-    TileRows,
     VarlenParams,
 )
 from packattn.backends.triton.kernels.scheduler import (
-    find_work_tile,
-    in_this_launch,
-    load_document,
-    longer_seqlen,
+    count_tiles,
+    find_batch,
+    head_and_tile,
+    heavy_tiles_first,
 )
-from packattn.backends.triton.kernels.scores import (
-    LOG2_E,
-    along,
-    apply_mask,
-    compute_scores,
-    dropout_scale,
+from packattn.backends.triton.kernels.scores import LOG2_E
+from packattn.backends.triton.kernels.splits import (
+    count_splits,
+    find_split,
+    store_split,
+    sum_splits,
+)
+from packattn.backends.triton.kernels.workspace import (
+    SPLITS_ARRIVED,
+    STATS_STORED,
+    counter_ptr,
+    row_stats_ptr,
+    signal,
+    view_key_gradient,
 )
 
 
-class BackwardInputs(NamedTuple):
-    """What a program reads, offset to its document and its group of heads."""
-
-    doc: DocumentInfo
-    first_head: Any
-    q: TensorView
-    k: TensorView
-    v: TensorView
-    out: TensorView
-    do: TensorView
-    lse: TensorView
-    dlse: TensorView
-    scratch: Any  # points at the document's first row
-
-
 @triton.jit
-def compute_delta(
+def query_part(
+    m_block: tl.tensor,
     inputs: BackwardInputs,
-    queries: TileRows,
-    do: tl.tuple,
-    CONFIG: tl.constexpr,
-    HAS_DLSE: tl.constexpr,
-) -> tl.tensor:
-    out = load_tile(inputs.out, queries, CONFIG.head_dim_v, CONFIG.block_d)
-    delta = rowwise_dot(out, do)
-    if HAS_DLSE:
-        delta -= load_row_stats(inputs.dlse, queries)
-    return delta
-
-
-@triton.jit
-def recomputes_delta(doc: DocumentInfo, CONFIG: tl.constexpr) -> tl.tensor:
-    return longer_seqlen(doc) <= CONFIG.max_recompute_seqlen
-
-
-@triton.jit
-def scratch_ptrs(inputs: BackwardInputs, queries: TileRows) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to each row's `-lse * log2(e)`, and to its delta.
-
-    The pairs lie in packed-GQA row order, so the dK/dV loop reaches them by constant offsets. In
-    `[heads, total_q]`, each column that a thread holds would take two registers for its address.
-    """
-    row = tl.arange(0, queries.token.shape[0])
-    pairs = inputs.scratch + 2 * tl.cast(queries.first_row, tl.int64) + 2 * row
-    return pairs, pairs + 1
-
-
-@triton.jit
-def fill_scratch(
-    inputs: BackwardInputs,
-    first_row: tl.tensor,
-    stop_row: tl.tensor,
+    for_delta: DeltaInputs,
+    is_inline: tl.tensor,
+    workspace: tl.tensor,
+    dq: tl.tensor,
+    dsinks: tl.tensor,
+    scoring: ScoreParams,
+    sizes: ProblemSizes,
     CONFIG: tl.constexpr,
     HAS_DLSE: tl.constexpr,
 ) -> None:
-    # For long documents, half tiles keep this loop's stages within the dK/dV loop's shared memory.
-    WHOLE_TILES: tl.constexpr = CONFIG.is_short or CONFIG.block_m == 16
-    ROWS: tl.constexpr = CONFIG.block_m if WHOLE_TILES else CONFIG.block_m // 2
-    for start_m in tl.range(first_row, stop_row, ROWS, num_stages=CONFIG.num_stages):
-        queries = tile_rows(start_m, inputs.doc.q, ROWS, CONFIG.group)
-        do = load_tile(inputs.do, queries, CONFIG.head_dim_v, CONFIG.block_d)
-        lse_ptrs, delta_ptrs = scratch_ptrs(inputs, queries)
-        delta = compute_delta(inputs, queries, do, CONFIG, HAS_DLSE)
-        tl.store(lse_ptrs, load_row_stats(inputs.lse, queries) * -LOG2_E, mask=queries.in_document)
-        tl.store(delta_ptrs, delta, mask=queries.in_document)
-
-
-@triton.jit
-def softmax_backward(
-    qk: tl.tensor,
-    dp: tl.tensor,
-    neg_lse: tl.tensor,  # -lse * log2(e)
-    delta: tl.tensor,
-    queries: TileRows,
-    keys: TileRows,
-    needs_mask: tl.tensor,
-    inputs: BackwardInputs,
-    scoring: ScoreParams,
-    Q_AXIS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """P after dropout, and dS. The caller multiplies by `scale`, once, after its loop."""
-    doc = inputs.doc
-    scores, dtanh = compute_scores(qk, queries, keys, doc, inputs.first_head, scoring, Q_AXIS)
-    p = tl.exp2(apply_mask(scores, neg_lse, needs_mask, queries, keys, doc, Q_AXIS))
-    keep = 1.0
-    if scoring.dropout_seed is not None:
-        keep = dropout_scale(queries, keys, doc, inputs.first_head, scoring, Q_AXIS)
-    return p * keep, p * (dp * keep - along(delta, Q_AXIS)) * dtanh
-
-
-@triton.jit
-def dkv_mainloop(
-    inputs: BackwardInputs, keys: TileRows, scoring: ScoreParams, CONFIG: tl.constexpr
-) -> tuple[tl.tuple, tl.tuple]:
-    """dK and dV. Scores are transposed here, so that P and dS feed their GEMMs from registers."""
-    BLOCK_M: tl.constexpr = CONFIG.block_m_dkv
-    BLOCK_N: tl.constexpr = CONFIG.block_n_dkv
-    doc = inputs.doc
-    k = load_tile(inputs.k, keys, CONFIG.head_dim, CONFIG.block_d)
-    v = load_tile(inputs.v, keys, CONFIG.head_dim_v, CONFIG.block_d)
-    dk = zero_tile(BLOCK_N, CONFIG.head_dim, CONFIG.block_d)
-    dv = zero_tile(BLOCK_N, CONFIG.head_dim_v, CONFIG.block_d)
-
-    start, stop = tile_q_range(keys, doc)
-    start, stop = nonempty_loop_bounds(start, stop, doc.q, CONFIG.group)
-    for start_m in range(start, stop, BLOCK_M):
-        queries = tile_rows(start_m, doc.q, BLOCK_M, CONFIG.group)
-        q = load_tile(inputs.q, queries, CONFIG.head_dim, CONFIG.block_d)
-        do = load_tile(inputs.do, queries, CONFIG.head_dim_v, CONFIG.block_d)
-        lse_ptrs, delta_ptrs = scratch_ptrs(inputs, queries)
-        neg_lse = tl.load(lse_ptrs, mask=queries.in_document, other=0.0)
-        delta = tl.load(delta_ptrs, mask=queries.in_document, other=0.0)
-
-        # dK and dV sum over query rows, so those past the document's end must be masked as well.
-        needs_mask = tile_needs_mask(queries, keys, doc, BLOCK_N)
-        needs_mask |= start_m + BLOCK_M > doc.q.seqlen * CONFIG.group
-        qk = gemm_nt(k, q)
-        dp = gemm_nt(v, do)
-        p, ds = softmax_backward(
-            qk, dp, neg_lse=neg_lse, delta=delta, queries=queries, keys=keys,
-            needs_mask=needs_mask, inputs=inputs, scoring=scoring, Q_AXIS=1,
-        )  # fmt: skip
-        dv = gemm_accumulate(dv, p, do)
-        dk = gemm_accumulate(dk, ds, q)
-    return scale_tile(dk, scoring.scale), dv
-
-
-@triton.jit
-def dq_mainloop(
-    inputs: BackwardInputs,
-    queries: TileRows,
-    scoring: ScoreParams,
-    CONFIG: tl.constexpr,
-    HAS_DLSE: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """dQ, and the rows' LSE and delta, from which the sinks' gradient follows."""
-    BLOCK_M: tl.constexpr = CONFIG.block_m
-    BLOCK_N: tl.constexpr = CONFIG.block_n
-    doc = inputs.doc
+    """One query tile's dQ and sinks' gradient, and its row stats if those are inline."""
+    GROUP: tl.constexpr = CONFIG.group
+    doc, first_head = inputs.doc, inputs.first_head
+    queries = tile_rows(m_block * CONFIG.block_m, doc.q, CONFIG.block_m, GROUP)
     q = load_tile(inputs.q, queries, CONFIG.head_dim, CONFIG.block_d)
     do = load_tile(inputs.do, queries, CONFIG.head_dim_v, CONFIG.block_d)
-    lse = load_row_stats(inputs.lse, queries)
-    if CONFIG.is_short or recomputes_delta(doc, CONFIG):
-        delta = compute_delta(inputs, queries, do, CONFIG, HAS_DLSE)
+    lse = load_row_stats(for_delta.lse, queries)
+    stats = row_stats_ptr(workspace, 0, inputs.kv_head, doc.q.start, sizes, GROUP)
+    if is_inline:
+        delta = compute_delta(for_delta, queries, do, CONFIG, HAS_DLSE)
+        if CONFIG.can_signal and queries.first_token < doc.q.seqlen:
+            save_row_stats(stats, queries, lse, delta)
+            stored = counter_ptr(workspace, STATS_STORED, inputs.kv_head, doc.q.start, sizes)
+            signal(stored, "release")
     else:
-        delta = tl.load(scratch_ptrs(inputs, queries)[1], mask=queries.in_document, other=0.0)
-    dq = zero_tile(BLOCK_M, CONFIG.head_dim, CONFIG.block_d)
+        delta = tl.load(row_stats_ptrs(stats, queries)[1], mask=queries.in_document, other=0.0)
 
-    start, stop = tile_kv_range(queries, doc)
-    start, stop = nonempty_loop_bounds(start, stop, doc.k, GROUP=1)
-    for start_n in range(start, stop, BLOCK_N):
-        keys = tile_rows(start_n, doc.k, BLOCK_N, GROUP=1)
-        k = load_tile(inputs.k, keys, CONFIG.head_dim, CONFIG.block_d)
-        v = load_tile(inputs.v, keys, CONFIG.head_dim_v, CONFIG.block_d)
-        needs_mask = tile_needs_mask(queries, keys, doc, BLOCK_N)
-        qk = gemm_nt(q, k)
-        dp = gemm_nt(do, v)
-        _, ds = softmax_backward(
-            qk, dp, neg_lse=lse * -LOG2_E, delta=delta, queries=queries, keys=keys,
-            needs_mask=needs_mask, inputs=inputs, scoring=scoring, Q_AXIS=0,
-        )  # fmt: skip
-        dq = gemm_accumulate(dq, ds, k)
-    return scale_tile(dq, scoring.scale), lse, delta
+    dq_tile = dq_mainloop(inputs, queries, q, do, lse * -LOG2_E, delta, scoring, CONFIG)
+    valid = sees_a_key(queries, doc)
+    dq_view = view_contiguous(dq, doc.q, sizes.kv_heads * GROUP, first_head, CONFIG.head_dim)
+    store_tile(dq_view, queries, dq_tile, valid, CONFIG.head_dim)
+    if scoring.sinks is not None:
+        sink = tl.load(scoring.sinks + first_head + queries.head)
+        dsink = tl.where(valid, -tl.exp(sink - lse) * delta, 0.0)
+        store_row_stats(view_row_stats(dsinks, doc.q, sizes.total_q, first_head), queries, dsink)
 
 
-@triton.jit(do_not_specialize=["num_splits", *ProblemSizes._fields])
+@triton.jit
+def find_row_stats(
+    split: DkvSplit,
+    inputs: BackwardInputs,
+    for_delta: DeltaInputs,
+    is_inline: tl.tensor,
+    workspace: tl.tensor,
+    sizes: ProblemSizes,
+    CONFIG: tl.constexpr,
+    HAS_DLSE: tl.constexpr,
+) -> tl.tensor:
+    """The shared copy if it is complete, or else the key tile's own, filled in for this split."""
+    span = inputs.doc.q
+    is_private = is_inline & (split.steps > 0)
+    if CONFIG.can_signal and is_private:
+        stored = counter_ptr(workspace, STATS_STORED, inputs.kv_head, span.start, sizes)
+        tiles = tl.cdiv(span.seqlen * CONFIG.group, CONFIG.block_m)
+        is_private = tl.atomic_max(stored, 0, sem="acquire", scope="gpu") < tiles  # only reads
+    copy = tl.where(is_private, 1 + split.n_block, 0)
+    stats = row_stats_ptr(workspace, copy, inputs.kv_head, span.start, sizes, CONFIG.group)
+    if is_private:
+        fill_row_stats(stats, for_delta, span, split.first_row, split.steps, CONFIG, HAS_DLSE)
+    tl.debug_barrier()  # other threads wrote the stats, or acquired them
+    return stats
+
+
+@triton.jit
+def key_part(
+    split: DkvSplit,
+    inputs: BackwardInputs,
+    stats: tl.tensor,
+    workspace: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    varlen: VarlenParams,
+    scoring: ScoreParams,
+    sizes: ProblemSizes,
+    CONFIG: tl.constexpr,
+) -> None:
+    """One split of a key tile's dK and dV, and the sum of all its splits if this one is last."""
+    span, kv_head = inputs.doc.k, inputs.kv_head
+    keys = tile_rows(split.n_block * CONFIG.block_n_dkv, span, CONFIG.block_n_dkv, GROUP=1)
+    dk_tile, dv_tile = dkv_mainloop(
+        inputs, keys, split, stats, scoring, CONFIG, WITH_DK=not CONFIG.separate_dk_dv, WITH_DV=True
+    )
+    # Read again, or the masks and addresses of K's loads would hold registers through the loop.
+    span = load_document(inputs.doc.segment, varlen, sizes).k
+    keys = tile_rows(split.n_block * CONFIG.block_n_dkv, span, CONFIG.block_n_dkv, GROUP=1)
+    to_dv = view_key_gradient(dv, workspace, span, kv_head, sizes, CONFIG, IS_DV=True)
+    store_split(to_dv, keys, dv_tile, split, CONFIG.head_dim_v, CONFIG)
+    if CONFIG.separate_dk_dv:
+        dk_tile, _ = dkv_mainloop(
+            inputs, keys, split, stats, scoring, CONFIG, WITH_DK=True, WITH_DV=False
+        )
+    to_dk = view_key_gradient(dk, workspace, span, kv_head, sizes, CONFIG, IS_DV=False)
+    store_split(to_dk, keys, dk_tile, split, CONFIG.head_dim, CONFIG)
+
+    if CONFIG.can_split and split.count > 1:
+        first_key = span.start + keys.first_token
+        arrived = counter_ptr(workspace, SPLITS_ARRIVED, kv_head, first_key, sizes)
+        if signal(arrived, "acq_rel") == split.count - 1:
+            sum_splits(to_dk, keys, split, CONFIG.head_dim, CONFIG)
+            sum_splits(to_dv, keys, split, CONFIG.head_dim_v, CONFIG)
+
+
+@triton.jit(do_not_specialize=[*BackwardSchedule._fields, *ProblemSizes._fields])
 def attention_backward(
-    q: StridedInput,
-    k: StridedInput,
-    v: StridedInput,
-    do: StridedInput,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    do: tl.tensor,
     out: tl.tensor,  # [total_q, heads, head_dim_v]
     lse: tl.tensor,  # [heads, total_q]
     dlse: tl.tensor,  # likewise, or None
-    scratch: tl.tensor,  # [copies, kv_heads, total_q * group, 2]
+    workspace: tl.tensor,
     dq: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
     dsinks: tl.tensor,  # [heads, total_q], which the host sums over tokens
     varlen: VarlenParams,
     scoring: ScoreParams,
-    num_splits: tl.int32,  # programs for each block: 1, or one for dK/dV and `group` for dQ
+    q_strides: ByteStrides,
+    k_strides: ByteStrides,
+    v_strides: ByteStrides,
+    do_strides: ByteStrides,
+    cache_tiles: tl.int32,
+    max_inline_seqlen: tl.int32,
+    max_splits: tl.int32,
+    min_split_rows: tl.int32,
     num_segments: tl.int32,
     kv_heads: tl.int32,
     total_q: tl.int32,
@@ -268,79 +206,52 @@ def attention_backward(
     window_right: tl.int32,
     CONFIG: tl.constexpr,
 ) -> None:
-    BLOCK_M: tl.constexpr = CONFIG.block_m  # query rows in a tile of dQ
-    BLOCK_N: tl.constexpr = CONFIG.block_n_dkv  # keys in a tile of dK and dV
-    GROUP: tl.constexpr = CONFIG.group
     HAS_DLSE: tl.constexpr = dlse is not None
     IS_CROSS: tl.constexpr = varlen.cu_seqlens_k is not None
-    tl.static_assert(BLOCK_M == BLOCK_N)
+    tl.static_assert(CONFIG.block_m == CONFIG.block_n_dkv)
+    schedule = BackwardSchedule(cache_tiles, max_inline_seqlen, max_splits, min_split_rows)
     sizes = ProblemSizes(
         num_segments=num_segments, kv_heads=kv_heads,
         total_q=total_q, row_length_q=row_length_q, total_k=total_k, row_length_k=row_length_k,
         window_left=window_left, window_right=window_right,
     )  # fmt: skip
-    split = tl.program_id(0) % num_splits
-    pid = tl.program_id(0) // num_splits
-    kv_head = pid % kv_heads
-    segment, block = find_work_tile(
-        pid // kv_heads, varlen, sizes, BLOCK_N, GROUP=1, COUNT_KEYS=IS_CROSS
-    )
-    doc = load_document(segment, varlen, sizes)
+    batch = find_batch(varlen, sizes, CONFIG, COUNT_KEYS=IS_CROSS)
+    batch_blocks, batch_splits = count_splits(batch.docs, schedule, CONFIG)
+    work = heavy_tiles_first(batch, batch_blocks * batch_splits, cache_tiles, kv_heads)
+    if work.num_tiles == 0:
+        return
+    doc = load_document(work.segment, varlen, sizes)
+    num_tiles = count_tiles(doc, CONFIG, COUNT_KEYS=IS_CROSS)
+    is_inline = delta_is_inline(doc, max_inline_seqlen)  # then a head's programs start together
+    section_heads = tl.where(is_inline, 1, cache_tiles // tl.maximum(num_tiles, 1))
+    kv_head, tile = head_and_tile(work, section_heads, kv_heads)
 
-    heads = kv_heads * GROUP
-    first_head = kv_head * GROUP
-    recomputes = recomputes_delta(doc, CONFIG)
-    copy = tl.where(recomputes, block, 0).to(tl.int64)
+    first_head = kv_head * CONFIG.group
+    for_delta = delta_inputs(out, do, do_strides, lse, dlse, doc.q, first_head, sizes, CONFIG)
     inputs = BackwardInputs(
         doc=doc,
+        kv_head=kv_head,
         first_head=first_head,
-        q=view_input(q, doc.q, row_length_q, first_head),
-        k=view_input(k, doc.k, row_length_k, kv_head),
-        v=view_input(v, doc.k, row_length_k, kv_head),
-        out=view_contiguous(out, doc.q, heads, first_head, CONFIG.head_dim_v),
-        do=view_input(do, doc.q, row_length_q, first_head),
-        lse=view_row_stats(lse, doc.q, total_q, first_head),
-        dlse=view_row_stats(dlse if HAS_DLSE else lse, doc.q, total_q, first_head),
-        scratch=scratch + ((copy * kv_heads + kv_head) * total_q + doc.q.start) * (2 * GROUP),
+        q=view_input(q, q_strides, doc.q, row_length_q, first_head),
+        k=view_input(k, k_strides, doc.k, row_length_k, kv_head),
+        v=view_input(v, v_strides, doc.k, row_length_k, kv_head),
+        do=for_delta.do,
     )
-    # This program's tiles of dQ. If the block is not split, that is all `GROUP` of them. Otherwise
-    # split 0 computes dK and dV, and each other split computes one tile of dQ.
-    m_block_min = block * GROUP + tl.maximum(split - 1, 0)
-    m_block_max = block * GROUP + tl.where(num_splits == 1, GROUP, split)
-    m_block_max = tl.minimum(m_block_max, tl.cdiv(doc.q.seqlen_padded * GROUP, BLOCK_M))
 
-    if ~in_this_launch(doc, CONFIG):
-        if CONFIG.is_short and ~recomputes:  # store a long document's delta for the next launch
-            first_row, stop_row = m_block_min * BLOCK_M, m_block_max * BLOCK_M
-            fill_scratch(inputs, first_row, stop_row, CONFIG, HAS_DLSE)
-        return
+    # Under a causal mask, the programs with a key part get the cheapest query tiles. The others go
+    # from the costliest down.
+    n_blocks, splits = count_splits(doc, schedule, CONFIG)
+    heavy = n_blocks * splits
+    m_block = tl.where(tile < heavy, tile, num_tiles - 1 - (tile - heavy))
+    if not IS_CROSS or m_block * CONFIG.block_m < doc.q.seqlen_padded * CONFIG.group:
+        query_part(
+            m_block, inputs, for_delta, is_inline, workspace, dq, dsinks, scoring, sizes, CONFIG,
+            HAS_DLSE,
+        )  # fmt: skip
 
-    # Recompute delta before dQ. Next to the dK/dV loop, its addresses would make that loop spill.
-    if (split == 0) & recomputes:
-        keys = tile_rows(block * BLOCK_N, doc.k, BLOCK_N, GROUP=1)
-        start, stop = tile_q_range(keys, doc)
-        stop = tl.where(start < stop, doc.q.seqlen, start)  # that loop may read past its Q range
-        fill_scratch(inputs, start * GROUP, stop * GROUP, CONFIG, HAS_DLSE)
-
-    dq_view = view_contiguous(dq, doc.q, heads, first_head, CONFIG.head_dim)
-    for m_block in range(m_block_min, m_block_max):
-        queries = tile_rows(m_block * BLOCK_M, doc.q, BLOCK_M, GROUP)
-        dq_tile, row_lse, row_delta = dq_mainloop(inputs, queries, scoring, CONFIG, HAS_DLSE)
-        valid = sees_a_key(queries, doc)
-        store_tile(dq_view, queries, dq_tile, valid, CONFIG.head_dim)
-        if scoring.sinks is not None:
-            sink = tl.load(scoring.sinks + first_head + queries.head)
-            row_dsink = tl.where(valid, -tl.exp(sink - row_lse) * row_delta, 0.0)
-            store_row_stats(view_row_stats(dsinks, doc.q, total_q, first_head), queries, row_dsink)
-
-    if (split == 0) & (block * BLOCK_N < doc.k.seqlen_padded):
-        keys = tile_rows(block * BLOCK_N, doc.k, BLOCK_N, GROUP=1)
-        start, stop = tile_q_range(keys, doc)
-        is_seen = start < stop
-        tl.debug_barrier()  # other threads wrote the scratch
-        dk_tile, dv_tile = dkv_mainloop(inputs, keys, scoring, CONFIG)
-        dk_view = view_contiguous(dk, doc.k, kv_heads, kv_head, CONFIG.head_dim)
-        dv_view = view_contiguous(dv, doc.k, kv_heads, kv_head, CONFIG.head_dim_v)
-        valid_keys = keys.in_document & is_seen
-        store_tile(dk_view, keys, dk_tile, valid_keys, CONFIG.head_dim)
-        store_tile(dv_view, keys, dv_tile, valid_keys, CONFIG.head_dim_v)
+    split = find_split(tile, doc, n_blocks, splits, CONFIG)
+    if split.index < split.count:
+        stats = find_row_stats(
+            split, inputs, for_delta, is_inline, workspace, sizes, CONFIG, HAS_DLSE
+        )
+        key_part(split, inputs, stats, workspace, dk, dv, varlen, scoring, sizes, CONFIG)

@@ -67,6 +67,14 @@ def scale_tile(chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def add_tiles(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    chunks = ()  # type: tl.tuple
+    for i in tl.static_range(len(a)):
+        chunks += (a[i] + b[i],)
+    return chunks
+
+
+@triton.jit
 def gemm_nt(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """`a @ b.T`. 16-bit operands use the tensor cores; float32 is not rounded to TF32."""
     acc = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")
@@ -87,8 +95,13 @@ def gemm_accumulate(acc: tl.tuple, a: tl.tensor, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def rowwise_dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """`rowsum(a * b)`, in float32."""
-    acc = a[0].to(tl.float32) * b[0].to(tl.float32)
-    for i in tl.static_range(1, len(a)):
-        acc += a[i].to(tl.float32) * b[i].to(tl.float32)
-    return tl.sum(acc, 1)
+    """`rowsum(a * b)` in float32, with the same bits in any kernel.
+
+    `tl.sum` adds in an order that depends on the tile's layout. So it is given only pairs.
+    """
+    acc = tl.zeros(a[0].shape, tl.float32)
+    for i in tl.static_range(len(a)):
+        acc = tl.fma(a[i].to(tl.float32), b[i].to(tl.float32), acc)
+    for _ in tl.static_range(a[0].shape[1].bit_length() - 1):
+        acc = tl.sum(tl.reshape(acc, [acc.shape[0], acc.shape[1] // 2, 2]), 2)
+    return tl.reshape(acc, [acc.shape[0]])

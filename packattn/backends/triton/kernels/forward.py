@@ -15,6 +15,7 @@ from packattn.backends.triton.kernels.chunks import (
     store_tile,
     zero_tile,
 )
+from packattn.backends.triton.kernels.documents import load_document
 from packattn.backends.triton.kernels.memory import (
     store_row_stats,
     tile_rows,
@@ -23,18 +24,18 @@ from packattn.backends.triton.kernels.memory import (
     view_row_stats,
 )
 from packattn.backends.triton.kernels.ranges import (
-    nonempty_loop_bounds,
+    nonempty_loop,
     sees_a_key,
     tile_kv_range,
     tile_needs_mask,
 )
 from packattn.backends.triton.kernels.records import (
+    ByteStrides,
     ProblemSizes,
     ScoreParams,
-    StridedInput,
     VarlenParams,
 )
-from packattn.backends.triton.kernels.scheduler import find_work_tile, in_this_launch, load_document
+from packattn.backends.triton.kernels.scheduler import find_batch, head_and_tile, longest_first
 from packattn.backends.triton.kernels.scores import (
     LN_2,
     LOG2_E,
@@ -44,15 +45,19 @@ from packattn.backends.triton.kernels.scores import (
 )
 
 
-@triton.jit(do_not_specialize=ProblemSizes._fields)
+@triton.jit(do_not_specialize=["cache_tiles", *ProblemSizes._fields])
 def attention_forward(
-    q: StridedInput,
-    k: StridedInput,
-    v: StridedInput,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     out: tl.tensor,  # [total_q, heads, head_dim_v]
     lse: tl.tensor,  # [heads, total_q]
     varlen: VarlenParams,
     scoring: ScoreParams,
+    q_strides: ByteStrides,
+    k_strides: ByteStrides,
+    v_strides: ByteStrides,
+    cache_tiles: tl.int32,  # the tiles whose K and V fit L2 at once
     num_segments: tl.int32,
     kv_heads: tl.int32,
     total_q: tl.int32,
@@ -71,22 +76,18 @@ def attention_forward(
         total_q=total_q, row_length_q=row_length_q, total_k=total_k, row_length_k=row_length_k,
         window_left=window_left, window_right=window_right,
     )  # fmt: skip
-    # Programs start in order of their ids. Reversed, a causal document's costliest tiles go first.
-    pid = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = pid % kv_heads
-    first_head = kv_head * GROUP
-    segment, m_block = find_work_tile(
-        pid // kv_heads, varlen, sizes, BLOCK_M, GROUP, COUNT_KEYS=False
-    )
-    doc = load_document(segment, varlen, sizes)
-    start_m = m_block * BLOCK_M
-    if ~in_this_launch(doc, CONFIG) | (start_m >= doc.q.seqlen_padded * GROUP):
+    work = longest_first(find_batch(varlen, sizes, CONFIG, COUNT_KEYS=False), kv_heads)
+    if work.num_tiles == 0:
         return
+    doc = load_document(work.segment, varlen, sizes)
+    kv_head, tile = head_and_tile(work, cache_tiles // work.num_tiles, kv_heads)
+    first_head = kv_head * GROUP
+    m_block = work.num_tiles - 1 - tile  # a causal document's costliest tile goes first
 
-    queries = tile_rows(start_m, doc.q, BLOCK_M, GROUP)
-    q_view = view_input(q, doc.q, row_length_q, first_head)
-    k_view = view_input(k, doc.k, row_length_k, kv_head)
-    v_view = view_input(v, doc.k, row_length_k, kv_head)
+    queries = tile_rows(m_block * BLOCK_M, doc.q, BLOCK_M, GROUP)
+    q_view = view_input(q, q_strides, doc.q, row_length_q, first_head)
+    k_view = view_input(k, k_strides, doc.k, row_length_k, kv_head)
+    v_view = view_input(v, v_strides, doc.k, row_length_k, kv_head)
     q_tile = load_tile(q_view, queries, CONFIG.head_dim, CONFIG.block_d)
 
     row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
@@ -97,9 +98,9 @@ def attention_forward(
         row_sum += 1.0
 
     start, stop = tile_kv_range(queries, doc)
-    start, stop = nonempty_loop_bounds(start, stop, doc.k, GROUP=1)
-    for start_n in range(start, stop, BLOCK_N):
-        keys = tile_rows(start_n, doc.k, BLOCK_N, GROUP=1)
+    start, steps = nonempty_loop(start, tl.cdiv(stop - start, BLOCK_N), doc.k.seqlen)
+    for step in range(steps):
+        keys = tile_rows(start + step * BLOCK_N, doc.k, BLOCK_N, GROUP=1)
         k_tile = load_tile(k_view, keys, CONFIG.head_dim, CONFIG.block_d)
         qk = gemm_nt(q_tile, k_tile)
         scores, _ = compute_scores(qk, queries, keys, doc, first_head, scoring, Q_AXIS=0)

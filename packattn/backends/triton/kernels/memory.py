@@ -6,7 +6,7 @@ A row statistic is a float32 for each query row, such as the LSE.
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.records import SegmentSpan, StridedInput, TensorView, TileRows
+from packattn.backends.triton.kernels.records import ByteStrides, SegmentSpan, TensorView, TileRows
 
 
 @triton.jit
@@ -30,15 +30,15 @@ def tile_rows(
 
 @triton.jit
 def view_input(
-    x: StridedInput, span: SegmentSpan, row_length: tl.tensor, head: tl.tensor
+    data: tl.tensor, strides: ByteStrides, span: SegmentSpan, row_length: tl.tensor, head: tl.tensor
 ) -> TensorView:
-    PER_16_BYTES: tl.constexpr = 128 // x.data.dtype.element_ty.primitive_bitwidth
-    row_stride = x.row_bytes // 16 * PER_16_BYTES
-    token_stride = x.token_bytes // 16 * PER_16_BYTES
-    head_stride = x.head_bytes // 16 * PER_16_BYTES
+    PER_16_BYTES: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
+    row_stride = strides.row // 16 * PER_16_BYTES
+    token_stride = strides.token // 16 * PER_16_BYTES
+    head_stride = strides.head // 16 * PER_16_BYTES
     offset = (span.start // row_length).to(tl.int64) * row_stride
     offset += (span.start % row_length).to(tl.int64) * token_stride
-    return TensorView(x.data + offset + head.to(tl.int64) * head_stride, token_stride, head_stride)
+    return TensorView(data + offset + head.to(tl.int64) * head_stride, token_stride, head_stride)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ The assertions have their own kernel: in an attention kernel, one makes `ptxas` 
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.scheduler import clamp
+from packattn.backends.triton.kernels.documents import clamp
 
 BLOCK = tl.constexpr(256)
 

@@ -6,7 +6,7 @@ Queries and keys are counted in tokens, from their document's start.
 import triton
 import triton.language as tl
 
-from packattn.backends.triton.kernels.records import DocumentInfo, SegmentSpan, TileRows
+from packattn.backends.triton.kernels.records import DocumentInfo, TileRows
 
 
 @triton.jit
@@ -75,15 +75,29 @@ def tile_needs_mask(
 
 
 @triton.jit
-def nonempty_loop_bounds(
-    start: tl.tensor, stop: tl.tensor, span: SegmentSpan, GROUP: tl.constexpr
+def unmasked_rows(
+    keys: TileRows, doc: DocumentInfo, BLOCK_N: tl.constexpr, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A range of tokens as loop bounds in rows. An empty range gets one iteration, past the end.
+    """The query rows that see all `BLOCK_N` keys. They lie within the document."""
+    last_key = keys.first_token + BLOCK_N - 1
+    start, stop = q_range(last_key, keys.first_token, doc)
+    is_any = (start < stop) & (last_key < doc.k.seqlen)
+    return tl.where(is_any, start, 0) * GROUP, tl.where(is_any, stop, 0) * GROUP
 
-    That iteration loads nothing, and the caller stores zeros in place of its result. If a pipelined
-    loop can be skipped, `ptxas` serialises every `wgmma` in the kernel.
+
+@triton.jit
+def nonempty_loop(
+    first_row: tl.tensor, steps: tl.tensor, end_row: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A mainloop's first row and its steps. An empty range gets one step, at the document's end.
+
+    That step loads nothing, and the caller stores zeros in place of its result. If a pipelined loop
+    can be skipped, `ptxas` serialises every `wgmma` in the kernel.
+
+    Loops count steps, not rows. From a lower bound that is not a constant, Triton can lose track of
+    the addresses' alignment, and then neither vectorises nor prefetches.
     """
-    first_row = tl.where(start < stop, start, span.seqlen) * GROUP
-    stop_row = tl.where(start < stop, stop * GROUP, first_row + 1)
-    tl.assume(first_row < stop_row)
-    return first_row, stop_row
+    first_row = tl.where(steps > 0, first_row, end_row)
+    steps = tl.maximum(steps, 1)
+    tl.assume(steps > 0)
+    return first_row, steps

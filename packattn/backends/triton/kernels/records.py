@@ -20,25 +20,28 @@ class KernelConfig:
     block_m: int  # the tile of the forward, and of the backward's dQ loop
     block_n: int
     block_m_dkv: int  # the tile of the backward's dK/dV loop
-    block_n_dkv: int  # equals block_m, so that one index names a query tile and a key tile
+    block_n_dkv: int  # equals block_m, so that no document has more key tiles than query tiles
     block_d: int  # columns in a head-dim chunk
     num_stages: int
-    is_short: bool  # whether this launch serves the short documents or the long ones
-    max_short_seqlen: int
-    max_recompute_seqlen: int  # up to this length, each backward program recomputes delta
+    # This launch serves the documents with `min_seqlen <= seqlen <= max_seqlen`. None is unbounded.
+    min_seqlen: int | None = None
+    max_seqlen: int | None = None
+    # The rest are the backward's.
+    can_signal: bool = False  # whether programs may hand results to each other
+    can_split: bool = False  # whether several programs may share a tile of dK and dV
+    separate_dk_dv: bool = False  # whether dV and dK each get a loop, for want of registers
 
 
-class StridedInput(NamedTuple):
-    """An input of shape `[rows, length, heads, head_dim]`, contiguous along the head dim.
+class ByteStrides(NamedTuple):
+    """Of an input of shape `[rows, length, heads, head_dim]`, contiguous along the head dim.
 
-    Strides are in bytes, which makes them multiples of 16. Triton specialises on that, and so
-    compiles one kernel for every memory layout.
+    In bytes, they are multiples of 16. Triton specialises on that, and so compiles one kernel for
+    every memory layout.
     """
 
-    data: Any
-    row_bytes: Any
-    token_bytes: Any
-    head_bytes: Any
+    row: Any
+    token: Any
+    head: Any
 
 
 class VarlenParams(NamedTuple):
@@ -80,6 +83,15 @@ class ProblemSizes(NamedTuple):
     window_right: Any
 
 
+class BackwardSchedule(NamedTuple):
+    """How the backward shares out its work. As with `ProblemSizes`, each is an argument."""
+
+    cache_tiles: Any  # the tiles whose inputs L2 holds at once
+    max_inline_seqlen: Any  # up to this length, a document's own programs compute delta
+    max_splits: Any  # of a tile of dK and dV
+    min_split_rows: Any
+
+
 class SegmentSpan(NamedTuple):
     """A segment's queries or keys: `seqlen` tokens of document, then padding."""
 
@@ -96,12 +108,69 @@ class DocumentInfo(NamedTuple):
     window_right: Any
 
 
+class SegmentBatch(NamedTuple):
+    """The 32 segments among which a program's own lies."""
+
+    docs: Any  # a DocumentInfo of vectors
+    tiles: Any  # of each segment, for one KV head
+    first_slot: Any
+    is_last: Any
+
+
+class WorkRange(NamedTuple):
+    """Some tiles of one segment, for all KV heads, and a program's place among them."""
+
+    segment: Any
+    first_tile: Any
+    num_tiles: Any  # 0 for a spare program
+    index: Any  # below `num_tiles * kv_heads`
+
+
 class TensorView(NamedTuple):
     """A tensor, offset to a document's first token and a group's first head."""
 
     ptr: Any
     token_stride: Any
     head_stride: Any
+
+
+class BackwardInputs(NamedTuple):
+    """What a backward program reads, offset to its document and its group of heads."""
+
+    doc: Any  # DocumentInfo
+    kv_head: Any
+    first_head: Any
+    q: Any  # TensorView, as are the rest
+    k: Any
+    v: Any
+    do: Any
+
+
+class DeltaInputs(NamedTuple):
+    """What delta is computed from, offset likewise. Each is a `TensorView`."""
+
+    out: Any
+    do: Any
+    lse: Any
+    dlse: Any
+
+
+class KeyGradient(NamedTuple):
+    """Where dK or dV goes, offset likewise."""
+
+    result: Any  # TensorView
+    partials: Any  # TensorView, of split 0
+    split_stride: Any  # from one split's partials to the next's
+
+
+class DkvSplit(NamedTuple):
+    """A program's share of a tile of dK and dV: the query rows that it sums over."""
+
+    n_block: Any
+    index: Any  # among the tile's splits
+    count: Any  # of those; the program has no share if `index >= count`
+    first_row: Any  # a multiple of `block_m_dkv`
+    steps: Any  # of `block_m_dkv` rows; 0 if no query sees the tile
 
 
 class TileRows(NamedTuple):

@@ -1,116 +1,179 @@
-"""The tile scheduler: how a program finds its document, and its tile within that document.
+"""The tile scheduler: how a program finds its document, its KV head and its tile.
 
-Segment `s` gets the grid's tiles from `cu_seqlens[s] // BLOCK + s` on. That sequence rises, and
-leaves each segment enough tiles wherever it starts. So `tokens // BLOCK + segments + 1` tiles cover
-any `cu_seqlens`, and the host sizes the grid without reading them. The padding after the last
-offset counts as one more segment.
+A segment of `rows` query rows has `cdiv(rows, block_m)` tiles for each KV head. So the segments
+before `s` have at most `rows before s // block_m + s`. That bound rises with `s`, and at the last
+segment it sizes the grid for any `cu_seqlens`, which the host need not read. A slot of the grid is
+`kv_heads` consecutive programs.
 
-    cu_seqlens   0         70  75             200      BLOCK = 64, 230 tokens
-    tiles        0    1    2   3    4    5    6        tile 5 has nothing to do
+Segments are scheduled in batches of 32. A search over the bound finds a program's batch. Within a
+batch tiles are counted exactly, and the longest segment goes first, so that a launch ends on light
+work. The spare programs come last, and exit.
+
+    cu_seqlens   0, 70, 75, 200             block_m = 64, two KV heads
+    segment      0 0 0 0 2 2 2 2 1 1 . . . .
+    KV head      0 0 1 1 0 0 1 1 0 1        one head to a section
+    tile         0 1 0 1 0 1 0 1 0 0
+
+None of this changes a bit of any result, so it may depend on the pack.
 """
 
 import triton
 import triton.language as tl
 
+from packattn.backends.triton.kernels.documents import clamp, load_document, longer_seqlen
 from packattn.backends.triton.kernels.records import (
     DocumentInfo,
     ProblemSizes,
-    SegmentSpan,
+    SegmentBatch,
     VarlenParams,
+    WorkRange,
 )
 
-PROBES = tl.constexpr(32)  # one for each lane of a warp, so the search needs no barrier
+LANES = tl.constexpr(32)  # of a warp: the probes of a search, and the segments in a batch
 
 
 @triton.jit
-def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low), high)
+def count_tiles(doc: DocumentInfo, CONFIG: tl.constexpr, COUNT_KEYS: tl.constexpr) -> tl.tensor:
+    """With `COUNT_KEYS`, a segment gets enough tiles for its keys as well as for its queries."""
+    rows = doc.q.seqlen_padded * CONFIG.group
+    if COUNT_KEYS:
+        rows += doc.k.seqlen_padded
+    if CONFIG.min_seqlen is not None:
+        rows = tl.where(longer_seqlen(doc) >= CONFIG.min_seqlen, rows, 0)
+    if CONFIG.max_seqlen is not None:
+        rows = tl.where(longer_seqlen(doc) <= CONFIG.max_seqlen, rows, 0)
+    return tl.cdiv(rows, CONFIG.block_m)
 
 
 @triton.jit
-def first_tile(
+def slots_before(
     segment: tl.tensor,
     varlen: VarlenParams,
     sizes: ProblemSizes,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
+    CONFIG: tl.constexpr,
     COUNT_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """With `COUNT_KEYS`, a segment gets enough tiles for its keys as well as for its queries."""
-    rows = clamp(tl.load(varlen.cu_seqlens_q + segment), 0, sizes.total_q) * GROUP
+    """An upper bound on the sum of `count_tiles` over the earlier segments."""
+    rows = clamp(tl.load(varlen.cu_seqlens_q + segment), 0, sizes.total_q) * CONFIG.group
     if COUNT_KEYS:
         rows += clamp(tl.load(varlen.cu_seqlens_k + segment), 0, sizes.total_k)
-    return rows // BLOCK + segment
+    return rows // CONFIG.block_m + segment
 
 
 @triton.jit
-def find_work_tile(
-    index: tl.tensor,
-    varlen: VarlenParams,
-    sizes: ProblemSizes,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    COUNT_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The segment that tile `index` of the grid belongs to, and the tile's index within it.
+def probe(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One round of a 32-way search in `low < x <= high`: where to look, and the stride."""
+    stride = tl.cdiv(high - low, LANES)
+    return tl.minimum(low + (1 + tl.arange(0, LANES)) * stride, high), stride
 
-    A 32-way search: two rounds of loads for 1,000 documents, three for 32,000.
-    """
-    low = tl.zeros_like(index)
-    high = tl.minimum(sizes.num_segments, index)
+
+@triton.jit
+def find_segment(token: tl.tensor, varlen: VarlenParams, sizes: ProblemSizes) -> tl.tensor:
+    """The segment that holds a query token."""
+    low = tl.zeros_like(token)
+    high = sizes.num_segments
     while low < high:
-        stride = tl.cdiv(high - low, PROBES)
-        probes = tl.minimum(low + (1 + tl.arange(0, PROBES)) * stride, high)
-        reached = first_tile(probes, varlen, sizes, BLOCK, GROUP, COUNT_KEYS) <= index
-        low = tl.max(tl.where(reached, probes, low), 0)
+        probes, stride = probe(low, high)
+        low = tl.max(tl.where(tl.load(varlen.cu_seqlens_q + probes) <= token, probes, low), 0)
         high = tl.minimum(low + stride - 1, high)
-    return low, tl.maximum(index - first_tile(low, varlen, sizes, BLOCK, GROUP, COUNT_KEYS), 0)
+    return low
 
 
 @triton.jit
-def load_span(
-    cu_seqlens: tl.tensor,
-    seqused: tl.tensor,
-    segment: tl.tensor,
-    num_segments: tl.tensor,
-    total: tl.tensor,
-    row_length: tl.tensor,
-) -> SegmentSpan:
-    """Even with bad offsets, the span stays in the tensor and its document in one batch row."""
-    is_tail = segment == num_segments
-    start = clamp(tl.load(cu_seqlens + segment), 0, total)
-    stop = clamp(tl.load(cu_seqlens + segment + 1, mask=~is_tail, other=total), start, total)
-    seqlen_padded = stop - start
-    seqlen = tl.where(is_tail, 0, tl.minimum(seqlen_padded, row_length - start % row_length))
-    has_seqused = ~is_tail & (seqused.to(tl.int64) != cu_seqlens.to(tl.int64))
-    seqlen = clamp(tl.load(seqused + segment, mask=has_seqused, other=seqlen), 0, seqlen)
-    return SegmentSpan(start, seqlen, seqlen_padded)
+def find_batch(
+    varlen: VarlenParams, sizes: ProblemSizes, CONFIG: tl.constexpr, COUNT_KEYS: tl.constexpr
+) -> SegmentBatch:
+    """The search takes one round of loads for 1,000 segments, and two for 32,000.
+
+    The last batch is whole, since its order decides how the launch ends. So the first batch may
+    start below segment 0.
+    """
+    slot = tl.program_id(0) // sizes.kv_heads
+    origin = sizes.num_segments % LANES + 1 - LANES
+    last = sizes.num_segments // LANES
+    low, high, first_slot = tl.zeros_like(slot), last, tl.zeros_like(slot)
+    while low < high:
+        probes, stride = probe(low, high)
+        starts = slots_before(origin + probes * LANES, varlen, sizes, CONFIG, COUNT_KEYS)
+        low = tl.max(tl.where(starts <= slot, probes, low), 0)
+        first_slot = tl.max(tl.where(starts <= slot, starts, first_slot), 0)
+        high = tl.minimum(low + stride - 1, high)
+
+    segments = origin + low * LANES + tl.arange(0, LANES)
+    docs = load_document(tl.maximum(segments, 0), varlen, sizes)
+    tiles = tl.where(segments >= 0, count_tiles(docs, CONFIG, COUNT_KEYS), 0)
+    return SegmentBatch(docs, tiles, first_slot, low == last)
 
 
 @triton.jit
-def load_document(segment: tl.tensor, varlen: VarlenParams, sizes: ProblemSizes) -> DocumentInfo:
-    q = load_span(
-        varlen.cu_seqlens_q, varlen.seqused_q, segment,
-        num_segments=sizes.num_segments, total=sizes.total_q, row_length=sizes.row_length_q,
-    )  # fmt: skip
-    if varlen.cu_seqlens_k is None:
-        k = q
-    else:
-        k = load_span(
-            varlen.cu_seqlens_k, varlen.seqused_k, segment,
-            num_segments=sizes.num_segments, total=sizes.total_k, row_length=sizes.row_length_k,
-        )  # fmt: skip
-    window_left = tl.minimum(sizes.window_left, k.seqlen)
-    window_right = tl.minimum(sizes.window_right, q.seqlen)
-    return DocumentInfo(segment, q, k, window_left, window_right)
+def sum_over_earlier(values: tl.tensor, batch: SegmentBatch) -> tl.tensor:
+    """A segment runs earlier than another if it has more tiles, or as many and a lower index."""
+    lane = tl.arange(0, LANES)
+    is_earlier = batch.tiles[:, None] + (lane[:, None] < lane[None, :]) > batch.tiles[None, :]
+    return tl.sum(tl.where(is_earlier, values[:, None], 0), 0)
 
 
 @triton.jit
-def longer_seqlen(doc: DocumentInfo) -> tl.tensor:
-    return tl.maximum(doc.q.seqlen, doc.k.seqlen)
+def pick_range(
+    batch: SegmentBatch,
+    first_slots: tl.tensor,
+    first_tiles: tl.tensor,
+    num_tiles: tl.tensor,
+    kv_heads: tl.tensor,
+) -> WorkRange:
+    """Each segment offers one range of tiles, at `first_slots` within the batch."""
+    index = tl.program_id(0) - (batch.first_slot + first_slots) * kv_heads
+    is_mine = (index >= 0) & (index < num_tiles * kv_heads)
+    return WorkRange(
+        segment=tl.max(tl.where(is_mine, batch.docs.segment, 0), 0),
+        first_tile=tl.max(tl.where(is_mine, first_tiles, 0), 0),
+        num_tiles=tl.max(tl.where(is_mine, num_tiles, 0), 0),
+        index=tl.max(tl.where(is_mine, index, 0), 0),
+    )
 
 
 @triton.jit
-def in_this_launch(doc: DocumentInfo, CONFIG: tl.constexpr) -> tl.tensor:
-    """Each pass has one launch for the short documents and one for the long."""
-    return (longer_seqlen(doc) <= CONFIG.max_short_seqlen) == CONFIG.is_short
+def longest_first(batch: SegmentBatch, kv_heads: tl.tensor) -> WorkRange:
+    return pick_range(batch, sum_over_earlier(batch.tiles, batch), 0, batch.tiles, kv_heads)
+
+
+@triton.jit
+def heavy_tiles_first(
+    batch: SegmentBatch, heavy: tl.tensor, tail_programs: tl.tensor, kv_heads: tl.tensor
+) -> WorkRange:
+    """`longest_first`, for segments whose first `heavy` tiles cost far more than the rest.
+
+    The segments in the launch's last `tail_programs` run all their heavy tiles before any light
+    one. Earlier segments stay whole, so that their tiles meet in L2.
+    """
+    starts = sum_over_earlier(batch.tiles, batch)
+    in_tail = batch.is_last & ((tl.sum(batch.tiles, 0) - starts) * kv_heads <= tail_programs)
+    deferred = tl.where(in_tail, tl.maximum(batch.tiles - heavy, 0), 0)
+    prompt = batch.tiles - deferred
+    prompt_starts = sum_over_earlier(prompt, batch)
+    prompt_slots = tl.sum(prompt, 0)
+    is_deferred = tl.program_id(0) // kv_heads - batch.first_slot >= prompt_slots
+    return pick_range(
+        batch,
+        first_slots=tl.where(is_deferred, prompt_slots + starts - prompt_starts, prompt_starts),
+        first_tiles=tl.where(is_deferred, prompt, 0),
+        num_tiles=tl.where(is_deferred, deferred, prompt),
+        kv_heads=kv_heads,
+    )
+
+
+@triton.jit
+def head_and_tile(
+    work: WorkRange, section_heads: tl.tensor, kv_heads: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """KV heads run in sections that fit L2. Within one, each tile runs for all of its heads.
+
+    Heads are counted from the range's end, so that the last section is whole.
+    """
+    section_heads = clamp(section_heads, 1, kv_heads)
+    from_end = work.num_tiles * kv_heads - 1 - work.index
+    later_heads = from_end // (section_heads * work.num_tiles) * section_heads
+    heads = tl.minimum(section_heads, kv_heads - later_heads)
+    from_end -= later_heads * work.num_tiles
+    kv_head = kv_heads - 1 - later_heads - from_end % heads
+    return kv_head, work.first_tile + work.num_tiles - 1 - from_end // heads

@@ -24,12 +24,19 @@ def counted(gpu, config, lengths, **options):
 
 @pytest.mark.parametrize("group", [1, 4])
 @pytest.mark.parametrize(("workload", "most_flops"), [("gsm8k", 2.6), ("sst2", 6.5)])
-def test_short_documents_stay_near_the_floor(target, gpu, workload, most_flops, group):
-    config, lengths = target.config(DTYPES[group], 128, group), draw(workload, 4096)
+def test_short_documents_stay_near_the_floor(
+    target, gpu, workload, most_flops, group, shrink_cache
+):
+    """As in a large model, whose packs do not fit L2 and whose short documents are not split."""
+    shrink_cache(1)
+    kv_heads, tokens = (1, 4096) if group == 1 else (8, 1024)
+    config = target.config(DTYPES[group], 128, heads=group * kv_heads, kv_heads=kv_heads)
+    lengths = draw(workload, tokens)
     found = counted(gpu, config, lengths)
     case = Case(
-        workload, lengths, heads=group, kv_heads=1, head_dim=128, dtype=config.dtype, device=None
-    )
+        workload, lengths, heads=config.heads, kv_heads=kv_heads, head_dim=128, dtype=config.dtype,
+        device=None,
+    )  # fmt: skip
     least_bytes, useful = counts.floor(case)
     assert least_bytes <= found.bytes_touched <= 1.1 * least_bytes
     assert useful <= found.tensor_flops <= most_flops * useful

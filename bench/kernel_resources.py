@@ -131,9 +131,9 @@ def compile_kernels(
     binaries = []
 
     def record(
-        self: CachedKernel, programs: int, key: object, device: object, arguments: tuple[Any, ...]
+        self: CachedKernel, programs: int, key: object, stream: object, arguments: tuple[Any, ...]
     ) -> None:
-        compiled = self.function.warmup(*arguments, self.config, grid=(programs,), **self.options)
+        compiled = self.function.warmup(*arguments, grid=(programs,), **self.options)
         name = compiled.name.removeprefix("attention_").removeprefix("backward_")
         binaries.append(
             KernelBinary(name + " short" * bool(self.config.max_seqlen), self.tile, compiled)

@@ -56,10 +56,10 @@ def clashes(monkeypatch):
     """The keys that stand for more than one of Triton's specialisations, over pairs of samples."""
     found = defaultdict(set)
 
-    def record(kernel, programs, key, device, arguments):
+    def record(kernel, programs, key, stream, arguments):
         assert key is not None
         *_, bind = kernel.function.create_binder()
-        _, specialisation, _ = bind(*arguments, kernel.config)
+        _, specialisation, _ = bind(*arguments)
         found[kernel, key].add(str(specialisation))
 
     monkeypatch.setattr(CachedKernel, "launch", record)

@@ -37,7 +37,7 @@ _tiles_on_trial: Mapping[int, TileSet] | None = None
 class KernelGrid(NamedTuple):
     kernel: CachedKernel
     programs: int
-    arguments: tuple[object, ...]  # the last ones: the strides, the schedule and the sizes
+    arguments: tuple[object, ...]  # the last ones: strides, schedule, sizes and config
 
 
 class PassSetup(NamedTuple):
@@ -94,7 +94,7 @@ def setup_for(
 
     def grid(kernel: CachedKernel, *parameters: int) -> KernelGrid:
         slots = rows // kernel.config.block_m + num_segments + 1  # see kernels/scheduler.py
-        return KernelGrid(kernel, slots * kv_heads, (*readable, *parameters, *sizes))
+        return KernelGrid(kernel, slots * kv_heads, (*readable, *parameters, *sizes, kernel.config))
 
     tiles = _tiles(gpu, dtype, head_dim, head_dim_v)
     kernels = _kernels(target.arch, dtype, tiles, group, head_dim, head_dim_v, is_backward)
@@ -111,7 +111,7 @@ def setup_for(
         KernelGrid(
             preprocess,
             counter_runs(sizes) * kv_heads,
-            (readable[-1], plans[-1].max_inline_seqlen, *sizes),
+            (readable[-1], plans[-1].max_inline_seqlen, *sizes, preprocess.config),
         ),
         workspace_size(preprocess.config, sizes, plans[-1].max_splits),
     )

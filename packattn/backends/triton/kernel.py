@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from triton import knobs
-from triton.runtime import driver
-
 from packattn.backends.triton.kernels.records import KernelConfig
+from packattn.backends.triton.launcher import Launcher, launcher_for
 from packattn.backends.triton.tiles import TileConfig
 
 
@@ -26,29 +24,20 @@ class CachedKernel:
             "num_stages": tile.num_stages,
             "enable_fp_fusion": True,  # Triton 3.9 warns if this is not given
         }
-        self._compiled: dict[Hashable, Any] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
+        self._loaded: list[Any] = []  # Triton unloads a compiled kernel that nothing refers to
 
     def launch(
-        self, programs: int, key: Hashable | None, device: int | None, arguments: tuple[object, ...]
+        self, programs: int, key: Hashable | None, stream: object, arguments: tuple[object, ...]
     ) -> None:
         """Launches with equal keys must specialise alike. With None, Triton does the lookup.
 
-        `device` is the index of the current device.
+        `stream` is the current one, and the last of `arguments` is `self.config`.
         """
-        compiled = self._compiled.get(key)
-        if compiled is None or _has_launch_hooks():
-            compiled = self.function[(programs,)](*arguments, self.config, **self.options)
-            if key is not None:
-                self._compiled[key] = compiled
+        if (launcher := self._launchers.get(key)) is not None:
+            launcher(programs, stream, arguments)
             return
-        # Straight to the launcher, as Inductor goes. The three Nones are for hooks.
-        compiled.run(
-            programs, 1, 1, driver.active.get_current_stream(device), compiled.function,
-            compiled.packed_metadata, None, None, None, *arguments, self.config,
-        )  # fmt: skip
-
-
-def _has_launch_hooks() -> bool:
-    """A profiler such as Proton adds to these chains, and older code replaces them."""
-    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+        compiled = self.function[(programs,)](*arguments, **self.options)
+        if key is not None:
+            self._launchers[key] = launcher_for(compiled)
+            self._loaded.append(compiled)

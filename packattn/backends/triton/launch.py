@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
+from triton.runtime import driver
 
 from packattn.backends import dropout, gpu
 from packattn.backends.call import Call
@@ -16,11 +17,15 @@ from packattn.backends.protocol import Gradients
 from packattn.backends.triton.grids import PassSetup, setup_for
 from packattn.backends.triton.kernels import offsets as offsets_kernel
 from packattn.backends.triton.kernels.records import ScoreParams, VarlenParams
+from packattn.backends.triton.launcher import has_hooks
 from packattn.backends.triton.tensors import aligned, readable, unpadded
+
+_record = tuple.__new__  # makes a NamedTuple in half the time that its constructor takes
+_OTHERS_OFF = ScoreParams(scale=None)[2:]
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    q, k, v = call[:3]
+    q, k, v = call.q, call.k, call.v
     device = q.device
     setup = _setup(call, device)
     if setup is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
@@ -30,17 +35,19 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     out_shape, lse_shape = setup.result_shapes
     out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
     varlen, scoring = _varlen_params(call), _score_params(call)
+    arguments = q, k, v, out, lse, varlen, scoring
     key = _specialisation_key(setup, device, varlen, scoring, None)
+    stream = key and driver.active.get_current_stream(device.index)
     with gpu.driver.select(device):
         for kernel, programs, rest in setup.grids:
-            kernel.launch(programs, key, device.index, (q, k, v, out, lse, varlen, scoring, *rest))
+            kernel.launch(programs, key, stream, arguments + rest)
     return out, lse
 
 
 def backward(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    q, k, v = call[:3]
+    q, k, v = call.q, call.k, call.v
     device = q.device
     setup = _setup(call, device, d_out.stride())
     addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr() | d_out.data_ptr()
@@ -58,12 +65,13 @@ def backward(
     arguments = (q, k, v, *for_delta, dq, dk, dv, dsinks, varlen, scoring)
     key = _specialisation_key(setup, device, varlen, scoring, d_lse)
     assert setup.preprocess is not None
+    stream = key and driver.active.get_current_stream(device.index)
     with gpu.driver.select(device):
         kernel, programs, rest = setup.preprocess
-        kernel.launch(programs, key, device.index, (*for_delta, varlen, *rest))
+        kernel.launch(programs, key, stream, (*for_delta, varlen, *rest))
         for kernel, programs, rest in setup.grids:
-            kernel.launch(programs, key, device.index, arguments + rest)
-    return Gradients(dq, dk, dv, None if dsinks is None else dsinks.sum(1))
+            kernel.launch(programs, key, stream, arguments + rest)
+    return _record(Gradients, (dq, dk, dv, None if dsinks is None else dsinks.sum(1)))
 
 
 def checked_offsets(
@@ -112,7 +120,7 @@ def _specialisation_key(
     That is which arguments are None, and the value of each integer in a record.
     tests/triton/test_specialisation.py compares this with Triton's own answer, for every option.
     """
-    if not setup.has_key:
+    if not setup.has_key or has_hooks():
         return None
     return (
         device,
@@ -129,7 +137,7 @@ def _varlen_params(call: Call) -> VarlenParams:
     cu_seqlens_q = aligned(call.cu_seqlens_q)
     seqused_q = cu_seqlens_q if call.seqused_q is None else aligned(call.seqused_q)
     if call.cu_seqlens_k is None:
-        return VarlenParams(cu_seqlens_q, seqused_q, None, None)
+        return _record(VarlenParams, (cu_seqlens_q, seqused_q, None, None))
     cu_seqlens_k = aligned(call.cu_seqlens_k)
     seqused_k = cu_seqlens_k if call.seqused_k is None else aligned(call.seqused_k)
     return VarlenParams(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k)
@@ -138,7 +146,7 @@ def _varlen_params(call: Call) -> VarlenParams:
 def _score_params(call: Call) -> ScoreParams:
     slopes, seed = call.alibi_slopes, call.dropout_seed
     if slopes is None and seed is None and call.sinks is None:  # the usual call, kept fast
-        return ScoreParams(call.scale, call.softcap or None)
+        return _record(ScoreParams, (call.scale, call.softcap or None, *_OTHERS_OFF))
     return ScoreParams(
         scale=call.scale,
         softcap=call.softcap or None,

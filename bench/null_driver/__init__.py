@@ -43,8 +43,10 @@ def install(arch: str) -> None:
         raise RuntimeError("the real CUDA driver is loaded. Start the process with `environment()`")
     _libraries.append(library)
     model = GPU_MODELS[arch]
-    gpu.driver = _GpuDriver(gpu.Gpu(model.model, arch, model.multiprocessors, model.shared_memory))
-    triton.runtime.driver.set_active(_TritonDriver(model.capability))
+    gpu.driver = _NullGpuDriver(
+        gpu.Gpu(model.model, arch, model.multiprocessors, model.shared_memory)
+    )
+    triton.runtime.driver.set_active(_NullTritonDriver(model.capability))
 
 
 def install_extension() -> None:
@@ -80,7 +82,7 @@ def _own_objects() -> list[Path]:
     return build.compile_directory(Path(__file__).parent)
 
 
-class _GpuDriver(gpu.GpuDriver):
+class _NullGpuDriver(gpu.GpuDriver):
     def __init__(self, target: gpu.Gpu) -> None:
         super().__init__()
         self._known[torch.device("cpu")] = target
@@ -89,7 +91,7 @@ class _GpuDriver(gpu.GpuDriver):
         return 0
 
 
-class _TritonDriver(CudaDriver):  # type: ignore[misc]
+class _NullTritonDriver(CudaDriver):  # type: ignore[misc]
     """Triton's own, but for the three questions that it puts to `torch.cuda`."""
 
     def __init__(self, capability: int) -> None:

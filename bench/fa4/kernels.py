@@ -125,7 +125,7 @@ def _host_function(kernel: _CompiledKernel) -> Any:
 
 def _as_cuda(from_dlpack: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
     tensor.data_ptr()  # lets kernels address it
-    capsule = torch.to_dlpack(tensor.detach())
+    capsule = tensor.detach().__dlpack__()
     # A DLTensor starts with its data pointer and its type of device.
     device_type = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
     ctypes.c_int.from_address(device_type).value = _DLPACK_CUDA

@@ -102,6 +102,7 @@ def rowwise_dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     acc = tl.zeros(a[0].shape, tl.float32)
     for i in tl.static_range(len(a)):
         acc = tl.fma(a[i].to(tl.float32), b[i].to(tl.float32), acc)
-    for _ in tl.static_range(a[0].shape[1].bit_length() - 1):
-        acc = tl.sum(tl.reshape(acc, [acc.shape[0], acc.shape[1] // 2, 2]), 2)
+    for _ in tl.static_range(8):  # a chunk has up to 256 columns
+        if acc.shape[1] > 1:
+            acc = tl.sum(tl.reshape(acc, [acc.shape[0], acc.shape[1] // 2, 2]), 2)
     return tl.reshape(acc, [acc.shape[0]])

@@ -35,8 +35,8 @@ def load_span(
     stop = clamp(tl.load(cu_seqlens + segment + 1, mask=~is_tail, other=total), start, total)
     seqlen_padded = stop - start
     seqlen = tl.where(is_tail, 0, tl.minimum(seqlen_padded, row_length - start % row_length))
-    has_seqused = ~is_tail & (seqused.to(tl.int64) != cu_seqlens.to(tl.int64))
-    seqlen = clamp(tl.load(seqused + segment, mask=has_seqused, other=seqlen), 0, seqlen)
+    num_seqused = tl.where(seqused.to(tl.int64) != cu_seqlens.to(tl.int64), num_segments, 0)
+    seqlen = clamp(tl.load(seqused + segment, mask=segment < num_seqused, other=seqlen), 0, seqlen)
     return SegmentSpan(start, seqlen, seqlen_padded)
 
 

@@ -49,10 +49,11 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	git ls-files -z '*.cu' '*.cuh' '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
 
+# The archs of emulator/extension.py, so that nothing is compiled twice.
 extension: $(VENV)/.demo
 	@missing="$$($(BIN)/python -m tools.prerequisites nvcc g++)"; \
 	if [ -n "$$missing" ]; then echo "The CUDA kernels are not built: $$missing."; \
-	else $(BIN)/python -m packattn.backends.cuda.extension; fi
+	else PACKATTN_CUDA_ARCHS="$${PACKATTN_CUDA_ARCHS:-80,90}" $(BIN)/python -m packattn.backends.cuda.extension; fi
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
 gpu-report:

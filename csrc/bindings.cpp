@@ -87,8 +87,8 @@ class CudaGpu {
   CudaDevice device_;
 };
 
-// The addresses that both passes take: q, k, v, cu_seqlens_q and seqused_q.
-using Inputs = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t>;
+// The addresses that both passes take: q, k, v, cu_seqlens_q, seqused_q and sinks.
+using Inputs = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t>;
 
 // A validated call, without its addresses.
 class CudaSetup {
@@ -96,9 +96,9 @@ class CudaSetup {
   CudaSetup(const CudaGpu& gpu, bool is_bf16, int tokens, int row_length, int heads, int kv_heads,
             int head_dim, int num_segments, const Strides& q_strides, const Strides& k_strides,
             const Strides& v_strides, double scale, int window_left, int window_right,
-            bool deterministic)
+            double softcap, bool deterministic, bool has_sinks)
       : gpu_(gpu) {
-    require(head_dim == 64 || head_dim == 128, "head_dim", "be 64 or 128");
+    require(head_dim == 64 || head_dim == 96 || head_dim == 128, "head_dim", "be 64, 96 or 128");
     require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "heads",
             "be a positive multiple of kv_heads");
     require(row_length > 0 && tokens > 0 && tokens % row_length == 0, "tokens",
@@ -106,6 +106,8 @@ class CudaSetup {
     require(num_segments >= 0 && int64_t{tokens} * heads + num_segments < kIndexLimit,
             "tokens * heads + num_segments", "be below INDEX_LIMIT");
     require(std::abs(scale) <= FLT_MAX, "scale", "be finite in float32");
+    require(softcap >= 0 && softcap <= FLT_MAX, "softcap",
+            "be finite in float32, and not negative");
     const auto bounded = [&](int side) { return side < 0 ? tokens : std::min(side, tokens); };
 
     params_.element = is_bf16 ? Element::kBf16 : Element::kFp16;
@@ -122,11 +124,17 @@ class CudaSetup {
     params_.window_left = bounded(window_left);
     params_.window_right = bounded(window_right);
     params_.scale = static_cast<float>(scale);
-    params_.scale_log2 = in_base_2(scale);
+    params_.scale_log2 = in_base_2(softcap ? softcap : scale);
+    params_.scale_over_softcap =
+        softcap ? std::clamp<double>(scale / softcap, -FLT_MAX, FLT_MAX) : 0;
+    params_.has_softcap = softcap != 0;
+    params_.has_sinks = has_sinks;
     params_.deterministic = deterministic;
   }
 
-  int64_t forward_workspace_bytes() const { return packattn::forward_workspace_bytes(gpu_.on(0)); }
+  int64_t forward_workspace_bytes() const {
+    return packattn::forward_workspace_bytes(params_, gpu_.on(0));
+  }
 
   void forward(uintptr_t stream, const Inputs& inputs, uintptr_t out, uintptr_t lse,
                uintptr_t workspace) const {
@@ -141,26 +149,28 @@ class CudaSetup {
 
   void backward(uintptr_t stream, const Inputs& inputs, uintptr_t d_out,
                 const Strides& d_out_strides, uintptr_t out, uintptr_t lse, uintptr_t d_lse,
-                uintptr_t d_q, uintptr_t d_k, uintptr_t d_v, uintptr_t workspace) const {
+                uintptr_t d_q, uintptr_t d_k, uintptr_t d_v, uintptr_t d_sinks,
+                uintptr_t workspace) const {
     StridedTensor d_out_tensor = strided(d_out_strides, "d_out");
     d_out_tensor.data = tensor_data(d_out, "d_out");
     packattn::backward(
         {bound(inputs), d_out_tensor, tensor_data(out, "out"), pointer<float>(lse, "lse"),
          optional_pointer<float>(d_lse, "d_lse"), tensor_data(d_q, "d_q"), tensor_data(d_k, "d_k"),
-         tensor_data(d_v, "d_v"),
-         backward_workspace_bytes() ? pointer<float>(workspace, "workspace", 16) : nullptr},
+         tensor_data(d_v, "d_v"), params_.has_sinks ? pointer<float>(d_sinks, "d_sinks") : nullptr,
+         tensor_data(workspace, "workspace")},
         gpu_.on(stream));
   }
 
  private:
   AttentionParams bound(const Inputs& inputs) const {
-    const auto [q, k, v, cu_seqlens_q, seqused_q] = inputs;
+    const auto [q, k, v, cu_seqlens_q, seqused_q, sinks] = inputs;
     AttentionParams params = params_;
     params.q.data = tensor_data(q, "q");
     params.k.data = tensor_data(k, "k");
     params.v.data = tensor_data(v, "v");
     params.cu_seqlens = pointer<int>(cu_seqlens_q, "cu_seqlens_q");
     params.seqused = optional_pointer<int>(seqused_q, "seqused_q");
+    params.sinks = params.has_sinks ? pointer<float>(sinks, "sinks") : nullptr;
     return params;
   }
 
@@ -188,14 +198,16 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<CudaSetup>(module, "CudaSetup", py::module_local())
       .def(py::init<const CudaGpu&, bool, int, int, int, int, int, int, Strides, Strides, Strides,
-                    double, int, int, bool>(),
+                    double, int, int, double, bool, bool>(),
            py::keep_alive<1, 2>(), "gpu"_a, py::kw_only(), "is_bf16"_a, "tokens"_a, "row_length"_a,
            "heads"_a, "kv_heads"_a, "head_dim"_a, "num_segments"_a, "q_strides"_a, "k_strides"_a,
-           "v_strides"_a, "scale"_a, "window_left"_a, "window_right"_a, "deterministic"_a)
+           "v_strides"_a, "scale"_a, "window_left"_a, "window_right"_a, "softcap"_a,
+           "deterministic"_a, "has_sinks"_a)
       .def("forward_workspace_bytes", &CudaSetup::forward_workspace_bytes)
       .def("forward", &CudaSetup::forward, "stream"_a, "inputs"_a, "out"_a, "lse"_a, "workspace"_a,
            WithoutGil())
       .def("backward_workspace_bytes", &CudaSetup::backward_workspace_bytes)
       .def("backward", &CudaSetup::backward, "stream"_a, "inputs"_a, "d_out"_a, "d_out_strides"_a,
-           "out"_a, "lse"_a, "d_lse"_a, "d_q"_a, "d_k"_a, "d_v"_a, "workspace"_a, WithoutGil());
+           "out"_a, "lse"_a, "d_lse"_a, "d_q"_a, "d_k"_a, "d_v"_a, "d_sinks"_a, "workspace"_a,
+           WithoutGil());
 }

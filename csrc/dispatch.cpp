@@ -40,8 +40,8 @@ bool is_hopper(const CudaDevice& device) { return device.capability == 90; }
 
 }  // namespace
 
-int64_t forward_workspace_bytes(const CudaDevice& device) {
-  return is_hopper(device) ? sm90::kCounterBytes : 0;
+int64_t forward_workspace_bytes(const AttentionParams& params, const CudaDevice& device) {
+  return is_hopper(device) ? sm90::forward_workspace_bytes(params, device) : 0;
 }
 
 void forward(const ForwardParams& params, const CudaDevice& device) {
@@ -50,8 +50,8 @@ void forward(const ForwardParams& params, const CudaDevice& device) {
 }
 
 int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device) {
-  return is_hopper(device) ? sm90::backward_workspace_bytes(params)
-                           : sm80::backward_workspace_bytes(params);
+  return is_hopper(device) ? sm90::backward_workspace_bytes(params, device)
+                           : sm80::backward_workspace_bytes(params, device);
 }
 
 void backward(const BackwardParams& params, const CudaDevice& device) {

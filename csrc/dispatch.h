@@ -6,10 +6,10 @@
 namespace packattn {
 
 // How much uninitialised memory `forward` needs in `workspace`.
-int64_t forward_workspace_bytes(const CudaDevice& device);
+int64_t forward_workspace_bytes(const AttentionParams& params, const CudaDevice& device);
 void forward(const ForwardParams& params, const CudaDevice& device);
 
-// How much uninitialised memory `backward` needs in `workspace`; often none.
+// How much uninitialised memory `backward` needs in `workspace`.
 int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device);
 void backward(const BackwardParams& params, const CudaDevice& device);
 

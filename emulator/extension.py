@@ -19,6 +19,8 @@ from unittest import mock
 from emulator import runtime
 from packattn.backends.cuda import compiler, extension
 
+ARCHS = 80, 90  # unless PACKATTN_CUDA_ARCHS names others. The emulator has no use for sm_120
+
 
 @contextmanager
 def installed() -> Iterator[ModuleType]:
@@ -37,7 +39,9 @@ def installed() -> Iterator[ModuleType]:
 def objects() -> list[Path]:
     """The extension's object files, brought up to date."""
     nvcc = compiler.require_nvcc()
-    return compiler.compile_objects(nvcc, compiler.choose_archs(nvcc))
+    default = ARCHS if nvcc.builds_hopper else ARCHS[:1]
+    archs = compiler.choose_archs(nvcc, () if compiler.named_archs() else default)
+    return compiler.compile_objects(nvcc, archs)
 
 
 @cache

@@ -26,6 +26,11 @@ struct AccFragment {
   static PACKATTN_DEVICE constexpr int column_step(int element) {
     return element / 4 * 8 + element % 2;
   }
+
+  PACKATTN_DEVICE void operator*=(const AccFragment& other) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) x[e] *= other.x[e];
+  }
 };
 
 // One value for each of a lane's two rows, such as row_max, the LSE or delta.

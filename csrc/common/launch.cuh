@@ -12,6 +12,7 @@ template <typename Body>
 void specialize(const AttentionParams& params, Body body) {
   const auto with_element = [&](auto element) {
     if (params.head_dim == 64) return body(element, Constant<64>{});
+    if (params.head_dim == 96) return body(element, Constant<96>{});
     return body(element, Constant<128>{});
   };
   if (params.element == Element::kBf16) return with_element(Constant<Element::kBf16>{});

@@ -29,6 +29,13 @@ struct Mask {
     return {max(queries.end - 1 - left, 0), min(queries.begin + 1 + right, length)};
   }
 
+  // Whether all that `queries` see lies in one block of keys.
+  template <int kBlock>
+  PACKATTN_DEVICE bool sees_one_block(Range queries) const {
+    const Range keys = kv_range(queries);
+    return keys.end <= (keys.begin & -kBlock) + kBlock;
+  }
+
   // The queries that see any of `keys`.
   PACKATTN_DEVICE Range q_range(Range keys) const {
     return {max(keys.begin - right, 0), min(keys.end + left, length)};

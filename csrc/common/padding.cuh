@@ -1,6 +1,5 @@
-// Writes the results of padding tokens: zeros, and an LSE of minus infinity. Each function covers
-// the part of a segment's padding that lies in one tile. It is called by `kThreads` threads,
-// numbered by `thread`.
+// Writes the results of padding tokens: zeros, and an LSE of minus infinity. Each function is
+// called by `kThreads` threads, numbered by `thread`.
 #pragma once
 
 #include <cmath>
@@ -9,11 +8,10 @@
 
 namespace packattn {
 
+// `padding` counts query rows.
 template <int kThreads, int kHeadDim>
 PACKATTN_DEVICE void pad_output(const ForwardParams& params, const SegmentRows<kHeadDim>& rows,
-                                Range tile_rows, int thread) {
-  const Range padding = rows.padding() & tile_rows;
-  if (padding.empty()) return;
+                                Range padding, int thread) {
   write_zeros<kHeadDim, kThreads>(rows.queries(params.out), padding, thread);
 #pragma unroll 1
   for (int row = padding.begin + thread; row < padding.end; row += kThreads) {
@@ -21,11 +19,10 @@ PACKATTN_DEVICE void pad_output(const ForwardParams& params, const SegmentRows<k
   }
 }
 
+// `padding` counts tokens.
 template <int kThreads, int kHeadDim>
 PACKATTN_DEVICE void pad_gradients(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
-                                   Range tile_tokens, int thread) {
-  const Range padding = Range{rows.segment.length, rows.segment.capacity} & tile_tokens;
-  if (padding.empty()) return;
+                                   Range padding, int thread) {
   write_zeros<kHeadDim, kThreads>(rows.queries(params.d_q), rows.of_tokens(padding), thread);
   write_zeros<kHeadDim, kThreads>(rows.keys(params.d_k), padding, thread);
   write_zeros<kHeadDim, kThreads>(rows.keys(params.d_v), padding, thread);

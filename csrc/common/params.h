@@ -13,6 +13,10 @@ enum class Element { kBf16, kFp16 };
 
 constexpr int kElementBytes = 2;
 
+// In shared memory a row is whole lines of 128 bytes, so head dim 96 ends in 32 columns of zeros.
+template <int kColumns>
+constexpr int kPaddedColumns = (kColumns + 63) / 64 * 64;
+
 // Bounds tokens * heads + num_segments, so that two indices plus a tile size still fit an int.
 constexpr int kIndexLimit = (1 << 30) - 1024;
 
@@ -54,7 +58,12 @@ struct AttentionParams {
   int window_left;   // in [0, tokens]
   int window_right;  // likewise
   float scale;
-  float scale_log2;    // scale * log2(e), moved away from 0 to the nearest normal number
+  // Times log2(e) and moved away from 0 to the nearest normal number: the softcap, or else the
+  // scale.
+  float scale_log2;
+  float scale_over_softcap;
+  const float* sinks;  // [heads]
+  bool has_softcap, has_sinks;
   bool deterministic;  // whether the order of every sum must be fixed
 };
 
@@ -72,7 +81,8 @@ struct BackwardParams : AttentionParams {
   char* d_q;           // [tokens, heads, head_dim]
   char* d_k;           // [tokens, kv_heads, head_dim]
   char* d_v;           // likewise
-  float* workspace;    // null if backward_workspace_bytes() is 0
+  float* d_sinks;      // [heads, tokens], for the caller to sum over tokens
+  void* workspace;
 };
 
 class SharedMemoryLimits;

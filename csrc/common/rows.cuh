@@ -96,11 +96,12 @@ struct SegmentRows {
 // Called by `kThreads` threads, numbered by `thread`.
 template <int kHeadDim, int kThreads, typename Rows>
 PACKATTN_DEVICE void write_zeros(const Rows& target, Range rows, int thread) {
-  constexpr int kThreadsPerRow = kHeadDim * kElementBytes / 16;
+  constexpr int kThreadsPerRow = kPaddedColumns<kHeadDim> * kElementBytes / 16;
+  const int byte = thread % kThreadsPerRow * 16;
 #pragma unroll 1
   for (int row = rows.begin + thread / kThreadsPerRow; row < rows.end;
        row += kThreads / kThreadsPerRow) {
-    ptx::store_global_16(target[row] + thread % kThreadsPerRow * 16, uint4{});
+    ptx::store_global_16(target[row] + byte, uint4{}, byte < kHeadDim * kElementBytes);
   }
 }
 

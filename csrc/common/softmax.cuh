@@ -69,6 +69,20 @@ class OnlineSoftmax {
   struct FinalStats {
     PerRow inv_sum;  // normalises the output
     PerRow lse;      // in natural logarithms
+
+    // A sink is one more score, with no value. `head_of(row)` is the head of one of the 16 rows.
+    template <typename HeadOf>
+    PACKATTN_DEVICE void add_sinks(const AttentionParams& params, HeadOf head_of) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const float sink = __ldg(params.sinks + head_of(AccFragment::row(h)));
+        const float highest = fmaxf(fmaxf(lse.half[h], sink), -FLT_MAX);
+        const float keys = ptx::exp2((lse.half[h] - highest) * kLog2E);
+        const float all = keys + ptx::exp2((sink - highest) * kLog2E);
+        inv_sum.half[h] *= all == 0 ? 0 : keys * ptx::reciprocal(all);
+        lse.half[h] = fmaf(ptx::log2(all), kLn2, highest);
+      }
+    }
   };
 
   PACKATTN_DEVICE FinalStats finalize() const {
@@ -99,6 +113,11 @@ class OnlineSoftmax {
 PACKATTN_DEVICE void softmax_backward(AccFragment& dp, const AccFragment& p, PerRow delta) {
 #pragma unroll
   for (int e = 0; e < 8; ++e) dp.x[e] = p.x[e] * (dp.x[e] - delta.of(e));
+}
+
+// One row's part of the gradient of its head's sink.
+PACKATTN_DEVICE float sink_backward(float sink, float lse, float delta) {
+  return -ptx::exp2((sink - lse) * kLog2E) * delta;
 }
 
 }  // namespace packattn

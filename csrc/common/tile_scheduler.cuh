@@ -1,5 +1,5 @@
-// Varlen tile scheduling: how a block finds its tile from cu_seqlens alone, with no table and no
-// earlier launch.
+// Varlen tile scheduling: how a block that is not persistent finds its tile from cu_seqlens alone,
+// with no table and no earlier launch.
 //
 // A numbering gives every segment the number of its first tile. That number depends only on the
 // segment's index and offset, never falls from one segment to the next, and leaves each segment
@@ -60,18 +60,25 @@ struct SegmentTile {
   int tile;  // counted from the start of the segment; may lie past its end
 };
 
-// A 32-way search of cu_seqlens, called by whole warps. 1,000 documents take two dependent loads.
-// They hit L1 after the first block on a multiprocessor, because cp.async and TMA bypass L1.
+// The last index up to `last` that is `reached`, or 0. It is a 32-way search, called by whole
+// warps, so 1,000 documents take two dependent loads. Those hit L1 after the first search on a
+// multiprocessor, because cp.async and TMA bypass L1.
+template <typename Reached>
+PACKATTN_DEVICE int search(int last, Reached reached) {
+  int index = 0;
+  for (int step = 1 << (31 - __clz(last | 1)) / 5 * 5; step > 0; step >>= 5) {
+    const uint32_t probe = index + ptx::lane() * uint32_t(step);
+    index += max(__popc(ptx::ballot(probe <= last && reached(probe))) - 1, 0) * step;
+  }
+  return index;
+}
+
 template <typename Numbering>
 PACKATTN_DEVICE SegmentTile find_tile(const AttentionParams& params, Numbering numbering,
                                       int tile_number) {
-  int index = 0;
-  for (int step = 1 << (31 - __clz(params.num_segments | 1)) / 5 * 5; step > 0; step >>= 5) {
-    const int probe = index + ptx::lane() * step;
-    const bool reached =
-        probe <= params.num_segments && numbering(read_offset(params, probe), probe) <= tile_number;
-    index += max(__popc(ptx::ballot(reached)) - 1, 0) * step;
-  }
+  const int index = search(params.num_segments, [&](int i) {
+    return numbering(read_offset(params, i), i) <= tile_number;
+  });
   const Segment segment = read_segment(params, index);
   const int tile = tile_number - numbering(segment.offset, index);
   const bool is_owned = tile >= 0;  // unless the first offset is not 0

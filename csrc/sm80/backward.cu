@@ -1,20 +1,17 @@
-// The deterministic backward, in one launch. A block takes 64 tokens of one document and KV head.
-// It computes their dK and dV (dkv_pass.cuh), and then their dQ (dq_pass.cuh). Under a causal mask
-// the first pass shrinks along the document as the second grows. No block waits for another.
+// The deterministic backward. Persistent blocks take the work tiles of common/work_split.cuh: dK
+// and dV of 64 keys (dkv_pass.cuh), or dQ of 128 query rows (dq_pass.cuh). No block waits for
+// another.
 //
-// Thread roles, shared memory and barriers. A block has four warps, and 80 KB at head dim 128 or 48
-// KB at 64. dkv_mainloop.cuh has the roles, the map and the barrier order of the first pass, and
-// dq_pass.cuh those of the second.
+// Thread roles, shared memory and barriers. A block has four warps, and 80 KB, or 48 KB at head dim
+// 64. dkv_mainloop.cuh has the roles, the map and the barrier order of a dK/dV work tile, and
+// dq_pass.cuh those of a query work tile. persistent.cuh adds two barriers between work tiles.
 //
-// If the call has a dq_accum, the blocks of a long document only preprocess: each warp clears
-// dq_accum and stores the LSE and delta for 16 rows at a time, with no shared memory or barrier.
-// backward_long.cu does the rest.
+// If the call has a dq_accum, long documents are left to backward_long.cu.
 
-#include "common/launch.cuh"
 #include "common/padding.cuh"
-#include "common/tile_scheduler.cuh"
+#include "common/small_kernels.cuh"
+#include "sm80/backward_long.cuh"
 #include "sm80/dkv_pass.cuh"
-#include "sm80/dq_accum.cuh"
 #include "sm80/dq_pass.cuh"
 #include "sm80/kernels.h"
 
@@ -23,50 +20,68 @@ namespace {
 
 constexpr int kThreads = 32 * kFragsM;
 
-template <Element kElement, int kHeadDim>
-PACKATTN_DEVICE void preprocess(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
-                                Range tokens) {
-  const Range query_rows = rows.of_tokens(tokens) & rows.document();
-  for (int row = query_rows.begin + ptx::warp() * kFragSize; row < query_rows.end; row += kBlockM) {
-    RegisterRows<kHeadDim> out, d_out;
-    out.load(rows.queries(params.out), row, query_rows.end);
-    d_out.load(rows.queries(params.d_out), row, query_rows.end);
-    const PerRow lse = load_lse(params, rows, row);
-    const PerRow delta = subtract_d_lse(out.template dot<kElement>(d_out), params, rows, row);
-    init_record(records_of(params, rows)[row / kFragSize], {to_base_2(lse), delta});
-  }
+template <int kHeadDim>
+using Block = PersistentBlock<kMainloopBytes<kHeadDim, 1>>;
+
+__host__ __device__ constexpr int blocks_per_multiprocessor(int head_dim, bool has_softcap) {
+  return head_dim == 64 && !has_softcap ? 3 : 2;
 }
+
+struct BackwardLayout {
+  BackwardLayout(const AttentionParams& params, const CudaDevice& device, void* memory)
+      : arena(memory), workspace(params, {params.group, Divisor(kBlockM), 1}, kBlockN, arena) {
+    WorkSplit split = workspace.split;
+    split.dkv_lengths = split.query_lengths;
+    specialize(params, [&](auto, auto head_dim) {
+      const int most = blocks_per_multiprocessor(head_dim, params.has_softcap);
+      plan = {params, split, Block<head_dim>::slots(device, most), arena};
+    });
+    if (workspace.has_dq_accum()) long_plan = make_long_plan(params, workspace, device, arena);
+  }
+
+  Arena arena;
+  const BackwardWorkspace workspace;
+  Plan plan, long_plan;
+};
 
 }  // namespace
 
-template <Element kElement, int kHeadDim>
-__global__ void __launch_bounds__(kThreads, kHeadDim == 64 ? 3 : 2)
-    backward_kernel(const BackwardParams params, const TileGrid grid) {
-  const SegmentTile found =
-      find_tile(params, TileNumbering<kBlockN>{1}, grid.tile_number(blockIdx.x));
-  const SegmentRows<kHeadDim> rows{params, found.segment, grid.kv_head(blockIdx.x)};
-  const Range tokens = range_from(found.tile * kBlockN, kBlockN);
-  pad_gradients<kThreads>(params, rows, tokens, threadIdx.x);
-  if (tokens.begin >= found.segment.length) return;
-  if (is_long(params, found.segment)) return preprocess<kElement>(params, rows, tokens);
-  DkvPass<kElement, kHeadDim>(params, rows, tokens.begin).run();
-  DqPass<kElement, kHeadDim>(params, rematerialize(rows), tokens).run();
+template <Element kElement, int kHeadDim, typename ScoreMod>
+__global__ void __launch_bounds__(kThreads,
+                                  blocks_per_multiprocessor(kHeadDim, !ScoreMod::kIsIdentity))
+    backward_kernel(const BackwardParams params, const BackwardWorkspace workspace,
+                    const Plan plan) {
+  Block<kHeadDim>::for_each(params, plan, [&](const WorkTile& work_tile) {
+    const SegmentRows<kHeadDim> rows{params, work_tile.document(), work_tile.kv_head};
+    if (work_tile.kind == kDkvWork) {
+      DkvPass<kElement, kHeadDim, ScoreMod>(params, workspace, rows, work_tile.index)
+          .run(work_tile.range);
+    } else if (work_tile.kind == kQueryWork) {
+      DqPass<kElement, kHeadDim, ScoreMod>(params, workspace, rows).run(work_tile.range);
+    } else {
+      // The index is 0. It keeps ptxas from holding this thread's offsets in registers throughout.
+      pad_gradients<kThreads>(params, rows, work_tile.range, threadIdx.x + work_tile.index);
+      __syncwarp();
+    }
+  });
 }
 
-int64_t backward_workspace_bytes(const AttentionParams& params) {
-  return needs_dq_accum(params) ? dq_accum_bytes(params) : 0;
+int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device) {
+  return BackwardLayout(params, device, nullptr).arena.bytes();
 }
 
 void backward(const BackwardParams& params, const CudaDevice& device) {
-  const TileGrid grid(params, TileNumbering<kBlockN>{1});
-  specialize(params, [&](auto element, auto head_dim) {
-    constexpr Element kElement = decltype(element)::value;
+  const BackwardLayout layout(params, device, params.workspace);
+  const BackwardWorkspace& workspace = layout.workspace;
+  preprocess(params, workspace, layout.plan, layout.long_plan, device);
+  if (workspace.has_dq_accum()) backward_long(params, workspace, layout.long_plan, device);
+  specialize_with_score_mod(params, [&](auto element, auto head_dim, auto score_mod) {
     constexpr int kHeadDim = decltype(head_dim)::value;
-    launch(backward_kernel<kElement, kHeadDim>,
-           {grid.blocks, kThreads, DkvPass<kElement, kHeadDim>::kSharedBytes}, device, params,
-           grid);
+    launch(backward_kernel<decltype(element)::value, kHeadDim, decltype(score_mod)>,
+           {layout.plan.blocks, kThreads, Block<kHeadDim>::kSharedBytes}, device, params, workspace,
+           layout.plan);
   });
-  if (params.workspace) backward_long(params, device);
+  sum_partials(params, workspace, device);
 }
 
 }  // namespace packattn::sm80

@@ -1,6 +1,6 @@
-// The non-deterministic backward of long documents, in five GEMMs, after backward.cu has
-// preprocessed them. A block takes one KV tile, and adds its part of dQ to dq_accum with atomics.
-// The postprocess kernel then rounds dq_accum into dQ.
+// The non-deterministic backward of long documents, in five GEMMs. Persistent blocks take dK/dV
+// work tiles, and add their parts of dQ to dq_accum with atomics. The postprocess kernel then
+// rounds dq_accum into dQ.
 //
 // Thread roles, shared memory and barriers are those of dkv_mainloop.cuh, with two warpgroups where
 // shared memory allows. After a step's dK and dV, each warp multiplies 32 rows of dS by its share
@@ -8,10 +8,9 @@
 // and unmasked steps have separate code, barriers included; all warps of a block take the same one.
 
 #include "common/launch.cuh"
-#include "common/tile_scheduler.cuh"
+#include "sm80/backward_long.cuh"
 #include "sm80/dkv_mainloop.cuh"
 #include "sm80/dq_accum.cuh"
-#include "sm80/kernels.h"
 
 namespace packattn::sm80 {
 namespace {
@@ -19,27 +18,26 @@ namespace {
 constexpr int kLeastSharedMemory = 99 * 1024;  // sm_86, sm_89 and sm_120
 constexpr int kPostprocessThreads = 256, kPostprocessTokens = 128;
 
+struct LseAndDelta {
+  PerRow lse, delta;
+};
+
 template <Element kElement, int kHeadDim, int kWarpgroups>
 class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
   using Base = DkvMainloop<kElement, kHeadDim, kWarpgroups>;
   using Map = typename Base::Map;
 
  public:
-  PACKATTN_DEVICE LongBackwardBlock(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
-                                    int first_key)
-      : Base(params, rows, first_key), records_(records_of(params, rows)) {}
+  PACKATTN_DEVICE LongBackwardBlock(const BackwardParams& params,
+                                    const BackwardWorkspace& workspace,
+                                    const SegmentRows<kHeadDim>& rows, int first_key)
+      : Base(params, workspace, rows, first_key) {}
 
-  PACKATTN_DEVICE void run() {
-    const Range query_rows = this->prologue();
-    const Range unmasked_rows = this->rows_.of_tokens(
-        this->mask_.unmasked_q_range(range_from(this->first_key_, Base::kKeys)));
-    RowStats stats = kPrefetchStats ? load_stats(query_rows) : RowStats{};
-    for (int row = query_rows.begin; row < query_rows.end; row += kBlockM) {
-      if (unmasked_rows.contains(range_from(row, kBlockM))) {
-        step<true>({row, query_rows.end}, stats);
-      } else {
-        step<false>({row, query_rows.end}, stats);
-      }
+  PACKATTN_DEVICE void run(Range q_tiles) {
+    int row = this->prologue(q_tiles);
+    for (LseAndDelta stats = kPrefetchStats ? stats_of(row) : LseAndDelta{};; row -= kBlockM) {
+      is_unmasked(row) ? step<true>(row, stats) : step<false>(row, stats);
+      if (this->is_last(row)) break;
     }
     ptx::barrier(this->warp_);
     this->epilogue();
@@ -53,45 +51,47 @@ class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
   PACKATTN_DEVICE int first_row_frag() const { return (this->warp_ & 1) * kRowFrags; }
   PACKATTN_DEVICE int first_column() const { return (this->warp_ >> 1) * kColumns; }
 
-  // Takes the first 64 of `query_rows`. In an unmasked step every row sees every key, so no
-  // fragment is tested.
+  PACKATTN_DEVICE bool is_unmasked(int row) const {
+    const Range keys = range_from(ptx::uniform(this->first_key_), Base::kKeys);
+    return this->rows_.of_tokens(this->mask_.unmasked_q_range(keys))
+        .contains(range_from(row, kBlockM));
+  }
+
+  // In an unmasked step every row sees every key, so no fragment is tested.
   template <bool kUnmasked>
-  PACKATTN_DEVICE void step(Range query_rows, RowStats& stats) {
-    const int row = query_rows.begin;
-    const Range next_rows{row + kBlockM, query_rows.end};
+  PACKATTN_DEVICE void step(int row, LseAndDelta& stats) {
     const Map map = kUnmasked ? Map::unmasked() : this->map_of(row);
     const VisibleFrags visible = kUnmasked
                                      ? VisibleFrags::unmasked()
                                      : map.row(this->warp_in_group(), this->warpgroup() * kFragsN);
-    if (!kPrefetchStats) stats = load_stats(query_rows);
+    if (!kPrefetchStats) stats = stats_of(row);
     ptx::cp_async_wait<0>();
     ptx::barrier(this->warp_);
     if (visible.count) {
       with_count(visible.count,
                  [&](auto count) { compute_ds<decltype(count)::value>(visible, row, stats); });
     }
-    this->accumulate_dkv(kUnmasked ? Base::kWarpgroupFrags : this->visible_to_warpgroup(map),
-                         next_rows);
-    if (kPrefetchStats) stats = load_stats(next_rows);
+    this->accumulate_dkv(kUnmasked ? Base::kWarpgroupFrags : this->visible_to_warpgroup(map), row);
+    if (kPrefetchStats && !this->is_last(row)) stats = stats_of(row - kBlockM);
     accumulate_d_q(kUnmasked ? Map::kAll : map.visible >> 8 * first_row_frag(), row);
   }
 
-  PACKATTN_DEVICE RowStats load_stats(Range query_rows) const {
-    const uint32_t own_row = this->own_row(query_rows.begin);
-    if (own_row >= static_cast<uint32_t>(query_rows.end)) return {};
-    const RowStats* source = records_[own_row / kFragSize].stats + ptx::lane() / 4;
-    const float4 x = __ldg(reinterpret_cast<const float4*>(source));
-    return {{x.x, x.y}, {x.z, x.w}};
+  PACKATTN_DEVICE LseAndDelta stats_of(int row) const {
+    const SegmentRows<kHeadDim> rows = this->fresh_rows();
+    return {load_stat<&RowStats::lse>(this->workspace_, rows, this->own_row(row), INFINITY),
+            load_delta(this->workspace_, rows, this->own_row(row))};
   }
 
   template <int kCount>
-  PACKATTN_DEVICE void compute_ds(VisibleFrags visible, int row, const RowStats& stats) const {
+  PACKATTN_DEVICE void compute_ds(VisibleFrags visible, int row, const LseAndDelta& stats) const {
     AccFragment p[kCount] = {}, dp[kCount];
     fill_rows(dp, stats.delta * -1.0f);
-    this->compute_scores(p, visible, row);
-    this->compute_p_and_dp(p, dp, visible, stats.lse_log2);
+    this->compute_scores(p, visible);
+    this->apply_mask(p, visible, row);
+    this->accumulate_dp(dp, visible);
+    this->compute_p(p, visible, to_base_2(stats.lse));
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) softmax_backward(dp[n], p[n]);
+    for (int n = 0; n < kCount; ++n) dp[n] *= p[n];
     this->write_scores(kDsColumn, visible, dp);
   }
 
@@ -112,7 +112,8 @@ class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
         for (int c = 0; c < kColumns; ++c) mma_fragment<kElement>(d_q[m][c], frag, columns[c]);
       });
     });
-    DqAccumRecord<kHeadDim>* const records = records_ + (row / kFragSize + first_row_frag());
+    DqAccumRecord<kHeadDim>* const records =
+        records_of(this->workspace_, this->fresh_rows()) + (row / kFragSize + first_row_frag());
 #pragma unroll
     for (int m = 0; m < kRowFrags; ++m) {
       if (!(visible >> 8 * m & Map::kRow)) continue;
@@ -120,65 +121,81 @@ class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
       for (int c = 0; c < kColumns; ++c) add_to_record(records[m], first_column() + c, d_q[m][c]);
     }
   }
-
-  DqAccumRecord<kHeadDim>* const records_;
 };
 
 }  // namespace
 
 template <Element kElement, int kHeadDim, int kWarpgroups>
 __global__ void __launch_bounds__(128 * kWarpgroups, 1)
-    backward_long_kernel(const BackwardParams params, const TileGrid grid) {
-  constexpr int kKeys = DkvMainloop<kElement, kHeadDim, kWarpgroups>::kKeys;
-  const SegmentTile found =
-      find_tile(params, LongTileNumbering<kKeys, kLongDocument>{}, grid.tile_number(blockIdx.x));
-  if (!is_long(params, found.segment) || found.tile * kKeys >= found.segment.length) return;
-  const SegmentRows<kHeadDim> rows{params, found.segment, grid.kv_head(blockIdx.x)};
-  LongBackwardBlock<kElement, kHeadDim, kWarpgroups>(params, rows, found.tile * kKeys).run();
+    backward_long_kernel(const BackwardParams params, const BackwardWorkspace workspace,
+                         const Plan plan) {
+  using Block = typename DkvMainloop<kElement, kHeadDim, kWarpgroups>::Block;
+  Block::for_each(params, plan, [&](const WorkTile& work_tile) {
+    const SegmentRows<kHeadDim> rows{params, work_tile.document(), work_tile.kv_head};
+    LongBackwardBlock<kElement, kHeadDim, kWarpgroups>(params, workspace, rows, work_tile.index)
+        .run(work_tile.range);
+  });
 }
 
 // Rounds dq_accum into dQ. A warp takes 16 rows at a time, with no shared memory or barrier.
 template <Element kElement, int kHeadDim>
 __global__ void __launch_bounds__(kPostprocessThreads)
-    postprocess_kernel(const BackwardParams params, const TileGrid grid) {
+    postprocess_kernel(const BackwardParams params, const BackwardWorkspace workspace,
+                       const TileGrid grid) {
   const SegmentTile found = find_tile(
       params, LongTileNumbering<kPostprocessTokens, kLongDocument>{}, grid.tile_number(blockIdx.x));
   const Range tokens = range_from(found.tile * kPostprocessTokens, kPostprocessTokens) &
                        Range{0, found.segment.length};
-  if (!is_long(params, found.segment) || tokens.empty()) return;
+  if (!workspace.has_dq_accum(found.segment.length) || tokens.empty()) return;
   const SegmentRows<kHeadDim> rows{params, found.segment, grid.kv_head(blockIdx.x)};
   const Range query_rows = rows.of_tokens(tokens);
   for (int row = query_rows.begin + ptx::warp() * kFragSize; row < query_rows.end;
        row += kPostprocessThreads / 32 * kFragSize) {
-    convert_record<kElement>(params, rows, records_of(params, rows)[row / kFragSize], row);
+    convert_record<kElement>(params, rows, records_of(workspace, rows)[row / kFragSize], row);
   }
 }
 
 namespace {
 
-template <Element kElement, int kHeadDim, int kWarpgroups>
-void launch_long(const BackwardParams& params, const CudaDevice& device) {
-  using Mainloop = DkvMainloop<kElement, kHeadDim, kWarpgroups>;
-  if constexpr (Mainloop::kSharedBytes > kLeastSharedMemory) {
-    if (Mainloop::kSharedBytes > device.shared_memory) {
-      return launch_long<kElement, kHeadDim, kWarpgroups - 1>(params, device);
+// Calls `body(element, head_dim, warpgroups)`, with two warpgroups where shared memory allows.
+template <typename Body>
+void specialize_long(const AttentionParams& params, const CudaDevice& device, Body body) {
+  specialize(params, [&](auto element, auto head_dim) {
+    constexpr int kHeadDim = decltype(head_dim)::value;
+    constexpr int kBytes = PersistentBlock<kMainloopBytes<kHeadDim, 2>>::kSharedBytes;
+    if constexpr (can_accumulate_dq(kHeadDim, false)) {
+      if constexpr (kBytes > kLeastSharedMemory) {
+        if (kBytes > device.shared_memory) return body(element, head_dim, Constant<1>{});
+      }
+      body(element, head_dim, Constant<2>{});
     }
-  }
-  const TileGrid grid(params, LongTileNumbering<Mainloop::kKeys, kLongDocument>{});
-  launch(backward_long_kernel<kElement, kHeadDim, kWarpgroups>,
-         {grid.blocks, 32 * Mainloop::kWarps, Mainloop::kSharedBytes}, device, params, grid);
+  });
 }
 
 }  // namespace
 
-void backward_long(const BackwardParams& params, const CudaDevice& device) {
-  specialize(params, [&](auto element, auto head_dim) {
+Plan make_long_plan(const AttentionParams& params, const BackwardWorkspace& workspace,
+                    const CudaDevice& device, Arena& arena) {
+  WorkSplit split = workspace.split;
+  split.dkv_lengths = {kLongDocument, INT32_MAX}, split.query_lengths = {}, split.pads = false;
+  specialize_long(params, device, [&](auto, auto, int warpgroups) {
+    split.block_n = Divisor(warpgroups * kBlockN);
+  });
+  return {params, split, device.multiprocessors, arena};
+}
+
+void backward_long(const BackwardParams& params, const BackwardWorkspace& workspace,
+                   const Plan& plan, const CudaDevice& device) {
+  specialize_long(params, device, [&](auto element, auto head_dim, auto warpgroups) {
     constexpr Element kElement = decltype(element)::value;
-    constexpr int kHeadDim = decltype(head_dim)::value;
-    launch_long<kElement, kHeadDim, 2>(params, device);
+    constexpr int kHeadDim = decltype(head_dim)::value, kWarpgroups = decltype(warpgroups)::value;
+    using Mainloop = DkvMainloop<kElement, kHeadDim, kWarpgroups>;
+    launch(backward_long_kernel<kElement, kHeadDim, kWarpgroups>,
+           {plan.blocks, 32 * Mainloop::kWarps, Mainloop::Block::kSharedBytes}, device, params,
+           workspace, plan);
     const TileGrid grid(params, LongTileNumbering<kPostprocessTokens, kLongDocument>{});
     launch(postprocess_kernel<kElement, kHeadDim>, {grid.blocks, kPostprocessThreads, 0}, device,
-           params, grid);
+           params, workspace, grid);
   });
 }
 

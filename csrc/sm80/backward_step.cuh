@@ -12,6 +12,7 @@ namespace packattn::sm80 {
 // The query rows of a step, and the keys of one warpgroup.
 constexpr int kFragsM = 4, kBlockM = kFragsM * kFragSize;
 constexpr int kFragsN = 4, kBlockN = kFragsN * kFragSize;
+static_assert(kBlockM == kTileRows && kBlockN == kTileRows);
 static_assert(kFragsM == kFragsN, "each of four warps copies 16 rows of Q, and 16 of K");
 
 // Which of four key fragments one row fragment sees. They are always adjacent.
@@ -52,21 +53,10 @@ struct FragmentMap {
   }
 };
 
-// Query rows are local if their whole KV range lies in `keys`. One step then has all their scores.
+// Query rows are local if they see the keys of only one work tile. One step has all their scores.
 template <int kHeadDim>
-PACKATTN_DEVICE bool is_local(const Mask& mask, const SegmentRows<kHeadDim>& rows, Range query_rows,
-                              Range keys) {
-  return keys.contains(mask.kv_range(rows.tokens(query_rows)));
-}
-
-// The same rows, in a form that the compiler cannot recognise. It then computes their addresses
-// again, where it would have kept earlier ones in registers that the accumulators need.
-template <int kHeadDim>
-PACKATTN_DEVICE SegmentRows<kHeadDim> rematerialize(const SegmentRows<kHeadDim>& rows) {
-  const Segment& segment = rows.segment;
-  return {rows.params,
-          {ptx::uniform(segment.offset), segment.length, segment.capacity},
-          ptx::uniform(rows.kv_head)};
+PACKATTN_DEVICE bool is_local(const Mask& mask, const SegmentRows<kHeadDim>& rows, int first_row) {
+  return mask.sees_one_block<kBlockN>(rows.tokens(range_from(first_row, kFragSize)));
 }
 
 // The score that gives a probability of 0, whatever the sign of the scale.

@@ -27,7 +27,8 @@ class RegisterRows {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const auto* chunk = reinterpret_cast<const uint4*>(start) + (lane_chunk() ^ i % 2 * 4);
-        chunks_[half][i] = ptx::load_global_16(chunk + i / 2 * 8, row < end);
+        const bool is_in_row = i / 2 * 64 + 64 <= kHeadDim || (lane_chunk() ^ i % 2 * 4) < 4;
+        chunks_[half][i] = ptx::load_global_16(chunk + i / 2 * 8, row < end && is_in_row);
       }
     }
   }
@@ -46,7 +47,7 @@ class RegisterRows {
   }
 
  private:
-  static constexpr int kChunks = kHeadDim / 32;
+  static constexpr int kChunks = kPaddedColumns<kHeadDim> / 32;
 
   static PACKATTN_DEVICE int lane_chunk() { return ptx::lane() % 8; }
 

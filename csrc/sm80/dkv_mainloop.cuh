@@ -1,15 +1,15 @@
 // The mainloop of both backward kernels: dK and dV of one KV tile. K and V stay in shared memory
-// while the loop walks their Q range, 64 rows a step.
+// while the loop walks a range of Q tiles, from the last to the first.
 //
 // Thread roles. A block has one or two warpgroups, each of four warps and 64 keys. A step has two
 // phases, and a warpgroup divides them differently:
 //   scores   Warp w takes row fragment w against the warpgroup's keys. It computes S and dP, and
 //            writes P and dS to shared memory.
-//   dK, dV   Warps 0 and 1 each take half the columns of dV += P^T dO, and warps 2 and 3 of
+//   dK, dV   Warps 0 and 1 each take alternate columns of dV += P^T dO, and warps 2 and 3 of
 //            dK += dS^T Q. All four do the same work whatever the mask and the document's length,
 //            and at head dim 128 every operand fragment feeds eight mma.
 //
-// Shared memory, in KB at head dim 128 and 64:
+// Shared memory, in KB at head dim 128 (or 96) and 64:
 //              rows                 1 warpgroup   2 warpgroups
 //   k, v       64 per warpgroup       32   16       64   32     the epilogue stages dK, dV here
 //   q, d_out   64                     32   16       32   16
@@ -24,6 +24,7 @@
 #pragma once
 
 #include "sm80/backward_step.cuh"
+#include "sm80/persistent.cuh"
 
 namespace packattn::sm80 {
 
@@ -31,40 +32,44 @@ namespace packattn::sm80 {
 using ScoreTile = SwizzledTile<2 * kBlockN>;
 constexpr int kPColumn = 0, kDsColumn = kFragsN;
 
+template <int kHeadDim, int kWarpgroups>
+constexpr int kMainloopBytes =
+    2 * (kWarpgroups * kBlockN + kBlockM) * SwizzledTile<kHeadDim>::kRowBytes +
+    kWarpgroups * kBlockN * ScoreTile::kRowBytes;
+static_assert(kMainloopBytes<128, 1> == 80 * 1024 && kMainloopBytes<128, 2> == 128 * 1024);
+static_assert(kMainloopBytes<64, 1> == 48 * 1024 && kMainloopBytes<64, 2> == 80 * 1024);
+
 template <Element kElement, int kHeadDim, int kWarpgroups>
 class DkvMainloop {
  public:
   static constexpr int kWarps = kFragsM * kWarpgroups, kKeys = kBlockN * kWarpgroups;
-  static constexpr int kSharedBytes =
-      2 * (kKeys + kBlockM) * SwizzledTile<kHeadDim>::kRowBytes + kKeys * ScoreTile::kRowBytes;
-  static_assert(kSharedBytes == 1024 * (kHeadDim == 128 ? (kWarpgroups == 1 ? 80 : 128)
-                                                        : (kWarpgroups == 1 ? 48 : 80)));
+  using Block = PersistentBlock<kMainloopBytes<kHeadDim, kWarpgroups>>;
   using Map = FragmentMap<kKeys / kFragSize>;
 
  protected:
-  PACKATTN_DEVICE DkvMainloop(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
-                              int first_key)
-      : params_(params), rows_(rows), mask_(params, rows.segment.length), first_key_(first_key) {}
+  PACKATTN_DEVICE DkvMainloop(const BackwardParams& params, const BackwardWorkspace& workspace,
+                              const SegmentRows<kHeadDim>& rows, int first_key)
+      : params_(params),
+        workspace_(workspace),
+        rows_(rows),
+        mask_(params, rows.segment.length),
+        first_key_(first_key) {}
 
-  // Starts the loads of K, V and the first Q and dO. Returns the Q range, in query rows.
-  PACKATTN_DEVICE Range prologue() const {
+  // Starts the loads of K, V and the first Q and dO. Returns the row at which that step starts.
+  PACKATTN_DEVICE int prologue(Range q_tiles) const {
     const int first = first_key_ + warp_ * kFragSize, end = rows_.segment.length;
     load_frag_rows<kHeadDim>(k_.from_row_frag(warp_), rows_.keys(params_.k), first, end);
     load_frag_rows<kHeadDim>(v_.from_row_frag(warp_), rows_.keys(params_.v), first, end);
-    Range query_rows = rows_.of_tokens(mask_.q_range(range_from(first_key_, kKeys)));
-    query_rows.begin &= -kFragSize;
-    load_q_and_d_out(query_rows);
-    return query_rows;
+    const int row = (q_tiles.end - 1) * kBlockM;
+    load_q_and_d_out(row, true);
+    return row;
   }
 
-  // Starts the loads for the first step of `query_rows`, if there is one.
-  PACKATTN_DEVICE void load_q_and_d_out(Range query_rows) const {
-    const int first = own_row(query_rows.begin), end = rows_.document().end;
-    if (first < query_rows.end) {
-      // With one warpgroup at head dim 64, three blocks share a multiprocessor. That leaves no
-      // register to spare for pointers.
-      const SegmentRows<kHeadDim> rows =
-          kWarpgroups == 1 && kHeadDim == 64 ? rematerialize(rows_) : rows_;
+  // Starts the loads for the step at `row`, if it `exists`.
+  PACKATTN_DEVICE void load_q_and_d_out(int row, bool exists) const {
+    const int first = own_row(row), end = rows_.document().end;
+    if (exists && first < end) {
+      const SegmentRows<kHeadDim> rows = fresh_rows();
       if (warpgroup() == 0) {
         load_rows<kFragSize, kHeadDim>(own(q_), rows.queries(params_.q), first, end);
       }
@@ -75,17 +80,28 @@ class DkvMainloop {
     ptx::cp_async_commit();
   }
 
+  PACKATTN_DEVICE bool is_last(int row) const { return row == Block::first_q_tile() * kBlockM; }
+
+  // For addresses. The compiler computes them again, where with `rows_` it would keep them.
+  PACKATTN_DEVICE SegmentRows<kHeadDim> fresh_rows() const {
+    return Block::template rows<kHeadDim>(params_, rows_.segment.length);
+  }
+
   PACKATTN_DEVICE Map map_of(int first_row) const {
     return Map::of(mask_, rows_, first_row, first_key_);
   }
 
-  // S = Q K^T, masked, for the `kCount` key fragments that this warp's rows see.
+  // S = Q K^T, for the `kCount` key fragments that this warp's rows see.
   template <int kCount>
-  PACKATTN_DEVICE void compute_scores(AccFragment (&scores)[kCount], VisibleFrags visible,
-                                      int row) const {
+  PACKATTN_DEVICE void compute_scores(AccFragment (&scores)[kCount], VisibleFrags visible) const {
     gemm_row<kElement, kHeadDimFrags>(
         scores, operand_a(own(q_)),
         operand_b_transposed(of_warpgroup(k_).from_row_frag(visible.first)));
+  }
+
+  template <int kCount>
+  PACKATTN_DEVICE void apply_mask(AccFragment (&scores)[kCount], VisibleFrags visible,
+                                  int row) const {
     if (!visible.masked) return;
     const RowMask row_mask(mask_, params_.group, own_row(row));
     const int first_key = first_key_ + warpgroup() * kBlockN + visible.first * kFragSize;
@@ -97,13 +113,18 @@ class DkvMainloop {
     }
   }
 
-  // Turns S into P and writes it to shared memory, while the tensor cores add dO V^T to `dp`.
+  // dP += dO V^T.
   template <int kCount>
-  PACKATTN_DEVICE void compute_p_and_dp(AccFragment (&p)[kCount], AccFragment (&dp)[kCount],
-                                        VisibleFrags visible, PerRow lse_log2) const {
+  PACKATTN_DEVICE void accumulate_dp(AccFragment (&dp)[kCount], VisibleFrags visible) const {
     gemm_row<kElement, kHeadDimFrags>(
         dp, operand_a(own(d_out_)),
         operand_b_transposed(of_warpgroup(v_).from_row_frag(visible.first)));
+  }
+
+  // Turns S into P and writes it to shared memory. It overlaps an `accumulate_dp` just before it.
+  template <int kCount>
+  PACKATTN_DEVICE void compute_p(AccFragment (&p)[kCount], VisibleFrags visible,
+                                 PerRow lse_log2) const {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) exponentiate(p[n], params_.scale_log2, lse_log2);
     write_scores(kPColumn, visible, p);
@@ -133,19 +154,19 @@ class DkvMainloop {
   }
 
   // The dK, dV phase, barrier 2 included. `visible` is the warpgroup's part of the FragmentMap.
-  PACKATTN_DEVICE void accumulate_dkv(uint32_t visible, Range next_rows) {
+  PACKATTN_DEVICE void accumulate_dkv(uint32_t visible, int row) {
     const auto source = operand_b(own_columns(is_d_k() ? q_ : d_out_));
     ptx::Fragment columns[kFragsM][kColumns];  // unused for rows that see no key
-    unroll<kFragsM>(
-        [&](auto m) { unroll<kColumns>([&](auto c) { columns[m][c] = source(m, c); }); });
+    unroll<kFragsM>([&](auto m) {
+      unroll<kColumns>([&](auto c) { columns[m][c] = source(m, Index<2 * c>{}); });
+    });
     ptx::barrier(warp_);
-    load_q_and_d_out(next_rows);
+    load_q_and_d_out(row - kBlockM, !is_last(row));
     if (visible == kWarpgroupFrags) return gemm_dkv(kWarpgroupFrags, columns);
     gemm_dkv(visible, columns);
   }
 
   // Stores dK and dV through the shared memory of K and V, which nobody may read any more.
-  // Afterwards each warp may reuse its own rows of any tile.
   PACKATTN_DEVICE void epilogue() {
     const SwizzledTile<kHeadDim> target = own_columns(of_warpgroup(is_d_k() ? k_ : v_));
     const int end = rows_.segment.length;
@@ -153,14 +174,14 @@ class DkvMainloop {
     for (int n = 0; n < kFragsN; ++n) {
       if (first_key_ + warpgroup() * kBlockN + n * kFragSize >= end) break;
       if (is_d_k()) scale_rows(acc_[n], {params_.scale, params_.scale});
-      write_fragments<kElement>(target.from_row_frag(n), acc_[n]);
+      write_fragments<kElement, 2>(target.from_row_frag(n), acc_[n]);
     }
     ptx::barrier(warp_);
     const int first = first_key_ + warp_ * kFragSize;
-    if (first >= end) return;
-    store_rows<kFragSize, kHeadDim>(rows_.keys(params_.d_k), k_.from_row_frag(warp_), first, end);
-    store_rows<kFragSize, kHeadDim>(rows_.keys(params_.d_v), v_.from_row_frag(warp_), first, end);
-    __syncwarp();
+    const auto [d_k, d_v] = workspace_.target(params_, Block::work_tile(), first);
+    if (!d_k) return;
+    store_rows<kFragSize, kHeadDim>(fresh_rows().keys(d_k), k_.from_row_frag(warp_), first, end);
+    store_rows<kFragSize, kHeadDim>(fresh_rows().keys(d_v), v_.from_row_frag(warp_), first, end);
   }
 
   // The first of this warp's rows, in the step that starts at `row`.
@@ -176,6 +197,7 @@ class DkvMainloop {
   }
 
   const BackwardParams& params_;
+  const BackwardWorkspace& workspace_;
   const SegmentRows<kHeadDim> rows_;
   const Mask mask_;
   const int first_key_;
@@ -198,7 +220,7 @@ class DkvMainloop {
   }
 
   PACKATTN_DEVICE SwizzledTile<kHeadDim> own_columns(SwizzledTile<kHeadDim> tile) const {
-    return tile.from_column_frag((warp_ & 1) * kColumns);
+    return tile.from_column_frag(warp_ & 1);
   }
 
   PACKATTN_DEVICE void gemm_dkv(uint32_t visible,

@@ -1,11 +1,10 @@
-// The second pass of the deterministic backward: dQ of those query rows of the block's 64 tokens
-// that the first pass left, because they see other blocks' keys too. It recomputes S and dP, which
-// is the price of a deterministic dQ with no float32 accumulator.
+// A query work tile of the deterministic backward: dQ of those of its 128 rows that are not local.
+// It recomputes S and dP, which is the price of a deterministic dQ with no float32 accumulator.
 //
 // Thread roles. Four warps, and 64 query rows a step. Warp w holds row fragment w of Q, dO and dQ
 // in registers, and copies row fragment w of every tile.
 //
-// Shared memory is that of the first pass, reused:
+// Shared memory is that of dkv_mainloop.cuh, reused:
 //   two stages of 2 x 64 rows   in turn, Q and dO of a step, then K and V of each of its KV tiles
 //   scores                      the epilogue stages dQ here
 //
@@ -15,29 +14,29 @@
 //   2. Nobody reads the step's last K and V any more.       Load the next step's first. Store dQ.
 #pragma once
 
+#include "common/score_mod.cuh"
 #include "sm80/delta.cuh"
 #include "sm80/dkv_mainloop.cuh"
 
 namespace packattn::sm80 {
 
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 class DqPass {
  public:
-  PACKATTN_DEVICE DqPass(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
-                         Range tokens)
-      : params_(params), rows_(rows), mask_(params, rows.segment.length), tokens_(tokens) {}
+  PACKATTN_DEVICE DqPass(const BackwardParams& params, const BackwardWorkspace& workspace,
+                         const SegmentRows<kHeadDim>& rows)
+      : params_(params), workspace_(workspace), rows_(rows), mask_(params, rows.segment.length) {}
 
-  PACKATTN_DEVICE void run() {
-    const Range query_rows = rows_.of_tokens(tokens_) & rows_.document();
-    if (is_local(mask_, rows_, query_rows, tokens_)) return;
+  PACKATTN_DEVICE void run(Range q_tiles) {
+    const Range query_rows =
+        Range{q_tiles.begin * kBlockM, q_tiles.end * kBlockM} & rows_.document();
     load_q_and_d_out(query_rows);
     Range keys = load_first_kv(query_rows);
 
     for (int row = query_rows.begin; row < query_rows.end; row += kBlockM) {
       const Range next_rows{row + kBlockM, query_rows.end};
       const int own_row = row + warp_ * kFragSize;
-      const bool active = own_row < query_rows.end &&
-                          !is_local(mask_, rows_, range_from(own_row, kFragSize), tokens_);
+      const bool active = own_row < query_rows.end && !is_local(mask_, rows_, own_row);
       HeldRows held{};
       if (active) read_rows(held, own_row);
 
@@ -72,14 +71,18 @@ class DqPass {
  private:
   static constexpr int kHeadDimFrags = kHeadDim / kFragSize;
   static constexpr uint32_t kStageBytes = 2 * kBlockN * SwizzledTile<kHeadDim>::kRowBytes;
-  static_assert(2 * kStageBytes + kBlockM * ScoreTile::kRowBytes ==
-                DkvMainloop<kElement, kHeadDim, 1>::kSharedBytes);
+  static_assert(2 * kStageBytes + kBlockM * ScoreTile::kRowBytes == kMainloopBytes<kHeadDim, 1>);
 
   // What a warp keeps in registers for its 16 query rows.
   struct HeldRows {
     ptx::Fragment q[kHeadDimFrags], d_out[kHeadDimFrags];
     PerRow lse_log2, delta;
   };
+
+  PACKATTN_DEVICE SegmentRows<kHeadDim> fresh_rows() const {
+    using Block = PersistentBlock<kMainloopBytes<kHeadDim, 1>>;
+    return Block::template rows<kHeadDim>(params_, rows_.segment.length);
+  }
 
   // Loads alternate between the two stages, so the one to read is the one before the latest.
   PACKATTN_DEVICE SwizzledTile<kHeadDim> next_stage() {
@@ -117,14 +120,20 @@ class DqPass {
   }
 
   PACKATTN_DEVICE void read_rows(HeldRows& held, int own_row) const {
+    const bool has_stats = !ScoreMod::kIsIdentity || workspace_.has_stats(rows_.segment.length);
     RegisterRows<kHeadDim> out;
-    out.load(rematerialize(rows_).queries(params_.out), own_row, rows_.document().end);
+    if (has_stats) {
+      held.delta = load_delta(workspace_, fresh_rows(), own_row);
+    } else {
+      out.load(fresh_rows().queries(params_.out), own_row, rows_.document().end);
+    }
     const PerRow lse = load_lse(params_, rows_, own_row);
     ptx::cp_async_wait<1>();
     __syncwarp();
     const SwizzledTile<kHeadDim> q = ready_stage().from_row_frag(warp_);
     const SwizzledTile<kHeadDim> d_out = q.from_row(kBlockM);
-    held.delta = subtract_d_lse(out.template dot<kElement>(d_out), params_, rows_, own_row);
+    if (!has_stats)
+      held.delta = subtract_d_lse(out.template dot<kElement>(d_out), params_, rows_, own_row);
     held.lse_log2 = to_base_2(lse);
     const auto q_row = operand_a(q), d_out_row = operand_a(d_out);
     unroll<kHeadDimFrags>([&](auto k) {
@@ -144,9 +153,10 @@ class DqPass {
     gemm_row<kElement, kHeadDimFrags>(dp, operand_a(held.d_out), operand_b_transposed(v));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
+      dp[n] *= ScoreMod::apply(params_, p[n]);
       apply_mask(p[n]);
       exponentiate(p[n], params_.scale_log2, held.lse_log2);
-      softmax_backward(dp[n], p[n]);
+      dp[n] *= p[n];
       gemm_k16<kElement>(d_q, round_fragment<kElement>(dp[n]), k.from_row_frag(n));
     }
   }
@@ -168,14 +178,14 @@ class DqPass {
     const ScoreTile staging = ScoreTile{shared_ + 2 * kStageBytes}.from_row_frag(warp_);
     write_scaled_fragments<kElement>(staging, d_q, {params_.scale, params_.scale});
     __syncwarp();
-    store_rows<kFragSize, kHeadDim>(rematerialize(rows_).queries(params_.d_q), staging, own_row,
+    store_rows<kFragSize, kHeadDim>(fresh_rows().queries(params_.d_q), staging, own_row,
                                     rows_.document().end);
   }
 
   const BackwardParams& params_;
+  const BackwardWorkspace& workspace_;
   const SegmentRows<kHeadDim> rows_;
   const Mask mask_;
-  const Range tokens_;
   const int warp_ = ptx::warp();
   const uint32_t shared_ = ptx::dynamic_shared_memory();
   uint32_t latest_ = 0;

@@ -8,7 +8,7 @@
 // one by one, skips the key fragments that are fully masked, and applies the mask to those that are
 // partly masked. The online softmax rescales lazily (softmax.cuh).
 //
-// Shared memory, 64 KB at head dim 128 and 32 KB at 64:
+// Shared memory, 64 KB, or 32 KB at head dim 64:
 //   q   128 rows   warp w has rows 32w to 32w + 32; the epilogue stages O here
 //   k    64 rows
 //   v    64 rows
@@ -18,8 +18,8 @@
 //   1. K has arrived, and nobody reads V any more.   Load V.        S = Q K^T, softmax
 //   2. V has arrived, and nobody reads K any more.   Load next K.   O += P V
 
-#include "common/launch.cuh"
 #include "common/padding.cuh"
+#include "common/score_mod.cuh"
 #include "common/tile_scheduler.cuh"
 #include "sm80/gemm.cuh"
 #include "sm80/kernels.h"
@@ -34,11 +34,11 @@ constexpr int kWarps = 4, kThreads = 32 * kWarps;
 constexpr int kFragsPerWarp = 2, kBlockM = kWarps * kFragsPerWarp * kFragSize;
 constexpr int kFragsN = kWarps, kBlockN = kFragsN * kFragSize;
 
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 class ForwardBlock {
  public:
   static constexpr int kSharedBytes = (kBlockM + 2 * kBlockN) * SwizzledTile<kHeadDim>::kRowBytes;
-  static_assert(kSharedBytes == kHeadDim * 512);
+  static_assert(kSharedBytes == kPaddedColumns<kHeadDim> * 512);
 
   PACKATTN_DEVICE ForwardBlock(const ForwardParams& params, const SegmentRows<kHeadDim>& rows,
                                int first_row)
@@ -59,7 +59,8 @@ class ForwardBlock {
         mask_.unmasked_kv_range(tokens(0)) & mask_.unmasked_kv_range(tokens(1));
     for (int key = keys.begin;;) {
       const Range tile = range_from(key, kBlockN);
-      const bool is_unmasked = unmasked_keys.contains(tile);
+      // A score mod leaves no registers to take two row fragments at once.
+      const bool is_unmasked = ScoreMod::kIsIdentity && unmasked_keys.contains(tile);
       const bool is_first = key == keys.begin, is_last = tile.end >= keys.end;
       ptx::Fragment p[kFragsPerWarp][kFragsN];
       Range visible[kFragsPerWarp] = {};
@@ -168,6 +169,7 @@ class ForwardBlock {
       AccFragment scores[kCount] = {};
       gemm_row<kElement, kHeadDimFrags>(scores, operand_a(own_q().from_row_frag(m)),
                                         operand_b_transposed(k_.from_row_frag(visible.begin)));
+      modify_scores<ScoreMod>(params_, scores);
       const Range unmasked = mask_.unmasked_kv_range(tokens(m));
       const RowMask row_mask(mask_, params_.group, first_row(m));
 #pragma unroll
@@ -208,7 +210,12 @@ class ForwardBlock {
 
   PACKATTN_DEVICE void epilogue(int m) {
     if (first_row(m) >= rows_.document().end) return;
-    const OnlineSoftmax::FinalStats stats = softmax_[m].finalize();
+    OnlineSoftmax::FinalStats stats = softmax_[m].finalize();
+    if (params_.has_sinks) {
+      stats.add_sinks(params_, [&](int row) {
+        return rows_.first_head() + (first_row(m) + row) % params_.group;
+      });
+    }
     write_scaled_fragments<kElement>(own_q().from_row_frag(m), acc_[m], stats.inv_sum);
     __syncwarp();
     store_rows<kFragSize, kHeadDim>(rows_.queries(params_.out), own_q().from_row_frag(m),
@@ -232,8 +239,8 @@ class ForwardBlock {
 
 }  // namespace
 
-template <Element kElement, int kHeadDim>
-__global__ void __launch_bounds__(kThreads, kHeadDim == 64 ? 3 : 2)
+template <Element kElement, int kHeadDim, typename ScoreMod>
+__global__ void __launch_bounds__(kThreads, kHeadDim == 64 && ScoreMod::kIsIdentity ? 3 : 2)
     forward_kernel(const ForwardParams params, const TileGrid grid) {
   // In reverse: under a causal mask a document's last tile has the most work, so it starts first.
   const int tile_number = grid.tiles.value - 1 - grid.tile_number(blockIdx.x);
@@ -241,20 +248,22 @@ __global__ void __launch_bounds__(kThreads, kHeadDim == 64 ? 3 : 2)
       find_tile(params, TileNumbering<kBlockM>{params.group.value}, tile_number);
   const SegmentRows<kHeadDim> rows{params, found.segment, grid.kv_head(blockIdx.x)};
   const Range tile = range_from(found.tile * kBlockM, kBlockM);
-  pad_output<kThreads>(params, rows, tile, threadIdx.x);
+  const Range padding = rows.padding() & tile;
+  if (!padding.empty()) pad_output<kThreads>(params, rows, padding, threadIdx.x);
   if (tile.begin < rows.document().end) {
-    ForwardBlock<kElement, kHeadDim>(params, rows, tile.begin).run();
+    ForwardBlock<kElement, kHeadDim, ScoreMod>(params, rows, tile.begin).run();
   }
 }
 
 void forward(const ForwardParams& params, const CudaDevice& device) {
   const TileGrid grid(params, TileNumbering<kBlockM>{params.group.value});
-  specialize(params, [&](auto element, auto head_dim) {
+  specialize_with_score_mod(params, [&](auto element, auto head_dim, auto score_mod) {
+    using ScoreMod = decltype(score_mod);
     constexpr Element kElement = decltype(element)::value;
     constexpr int kHeadDim = decltype(head_dim)::value;
-    launch(forward_kernel<kElement, kHeadDim>,
-           {grid.blocks, kThreads, ForwardBlock<kElement, kHeadDim>::kSharedBytes}, device, params,
-           grid);
+    launch(forward_kernel<kElement, kHeadDim, ScoreMod>,
+           {grid.blocks, kThreads, ForwardBlock<kElement, kHeadDim, ScoreMod>::kSharedBytes},
+           device, params, grid);
   });
 }
 

@@ -7,10 +7,7 @@ namespace packattn::sm80 {
 
 void forward(const ForwardParams& params, const CudaDevice& device);
 
-int64_t backward_workspace_bytes(const AttentionParams& params);
+int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device);
 void backward(const BackwardParams& params, const CudaDevice& device);
-
-// The part of `backward` that accumulates into dq_accum.
-void backward_long(const BackwardParams& params, const CudaDevice& device);
 
 }  // namespace packattn::sm80

@@ -2,6 +2,7 @@
 // covers the 16 query rows from `first_row` on.
 #pragma once
 
+#include "common/backward_workspace.cuh"
 #include "common/rows.cuh"
 #include "common/softmax.cuh"
 
@@ -34,6 +35,24 @@ template <int kHeadDim>
 PACKATTN_DEVICE PerRow load_lse(const BackwardParams& params, const SegmentRows<kHeadDim>& rows,
                                 int first_row) {
   return load_per_row(params.lse, rows, first_row, INFINITY);
+}
+
+// For a document whose stats the preprocess kernel has written.
+template <float RowStats::* kStat, int kHeadDim>
+PACKATTN_DEVICE PerRow load_stat(const BackwardWorkspace& workspace,
+                                 const SegmentRows<kHeadDim>& rows, int first_row,
+                                 float otherwise) {
+  const int row = first_row + AccFragment::row(0), end = rows.document().end;
+  const RowStats* const stats =
+      workspace.stats(rows.params, rows.kv_head, rows.segment.offset) + row;
+  return {ptx::load_global_4(&(stats[0].*kStat), row < end, otherwise),
+          ptx::load_global_4(&(stats[8].*kStat), row + 8 < end, otherwise)};
+}
+
+template <int kHeadDim>
+PACKATTN_DEVICE PerRow load_delta(const BackwardWorkspace& workspace,
+                                  const SegmentRows<kHeadDim>& rows, int first_row) {
+  return load_stat<&RowStats::delta>(workspace, rows, first_row, 0);
 }
 
 PACKATTN_DEVICE PerRow to_base_2(PerRow lse) { return lse * kLog2E; }

@@ -21,7 +21,8 @@ class LazySoftmax : public OnlineSoftmax {
   }
 };
 
-// Sets every element to the value of its row.
+// Sets every element to the value of its row. An accumulator of dP that starts at -delta makes that
+// subtraction free.
 template <int kCount>
 PACKATTN_DEVICE void fill_rows(AccFragment (&frags)[kCount], PerRow value) {
 #pragma unroll
@@ -29,12 +30,6 @@ PACKATTN_DEVICE void fill_rows(AccFragment (&frags)[kCount], PerRow value) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) frags[i].x[e] = value.of(e);
   }
-}
-
-// Turns dP - delta into dS. An accumulator of dP that starts at -delta makes the subtraction free.
-PACKATTN_DEVICE void softmax_backward(AccFragment& dp, const AccFragment& p) {
-#pragma unroll
-  for (int e = 0; e < 8; ++e) dp.x[e] *= p.x[e];
 }
 
 // delta = rowsum(P * dP), for rows whose keys are all in these fragments. It equals rowsum(dO * O)

@@ -53,8 +53,7 @@ struct LaneCursor {
 
 template <int kColumns>
 struct SwizzledTile {
-  static_assert(kColumns % 64 == 0, "a row must span all banks");
-  static constexpr int kRowBytes = kColumns * kElementBytes;
+  static constexpr int kRowBytes = kPaddedColumns<kColumns> * kElementBytes;
 
   uint32_t base;  // a multiple of 1,024, plus the column offset of a view
 
@@ -100,12 +99,15 @@ PACKATTN_DEVICE void write_fragment(LaneCursor<kRowBytes> cursor, Index<kColumn>
   });
 }
 
-// Rounds a row of fragments, and writes it to the first 16 rows of `tile`.
-template <Element kElement, int kColumns, int kCount>
+// Rounds a row of fragments, and writes it to the first 16 rows of `tile`, `kStride` fragments
+// apart.
+template <Element kElement, int kStride = 1, int kColumns, int kCount>
 PACKATTN_DEVICE void write_fragments(SwizzledTile<kColumns> tile,
                                      const AccFragment (&frags)[kCount]) {
   const auto cursor = tile.accumulator();
-  unroll<kCount>([&](auto n) { write_fragment(cursor, n, round_fragment<kElement>(frags[n])); });
+  unroll<kCount>([&](auto n) {
+    write_fragment(cursor, Index<kStride * n>{}, round_fragment<kElement>(frags[n]));
+  });
 }
 
 // The same, times `factor`.
@@ -116,12 +118,19 @@ PACKATTN_DEVICE void write_scaled_fragments(SwizzledTile<kColumns> tile,
   write_fragments<kElement>(tile, frags);
 }
 
+// Whether this lane's chunk of the line at `byte` is part of a row, and not of its padding.
+template <int kHeadDim>
+PACKATTN_DEVICE bool is_in_row(int byte, uint32_t lane) {
+  constexpr int kBytes = kHeadDim * kElementBytes;
+  return byte + 128 <= kBytes || byte + lane % 8 * 16 < kBytes;
+}
+
 // Calls `visit(step, byte, chunk)` for this lane's share of the chunks in the first `kRows` rows
 // and `kHeadDim` columns. Eight lanes take 128 adjacent bytes, a whole cache line of global memory.
 // A chunk lies `step` rows and `byte` bytes past the lane's first, which is in row `lane / 8`.
 template <int kRows, int kHeadDim, int kColumns, typename Visit>
 PACKATTN_DEVICE void for_each_chunk(SwizzledTile<kColumns> tile, uint32_t lane, Visit visit) {
-  constexpr int kLines = kHeadDim * kElementBytes / 128;
+  constexpr int kLines = kPaddedColumns<kHeadDim> * kElementBytes / 128;
   const auto cursor = tile.cursor(lane / 8, lane % 8);
   unroll<kRows / 4 * kLines>([&](auto i) {
     constexpr int kRow = i / kLines * 4, kLine = i % kLines;
@@ -155,7 +164,7 @@ PACKATTN_DEVICE void load_rows(SwizzledTile<kColumns> tile, Rows source, int fir
   const int row = first + lane / 8, rows_left = end - row;
   with_row_addresses(source, row, [&](auto address) {
     for_each_chunk<kRows, kHeadDim>(tile, lane, [&](int step, auto byte, auto chunk) {
-      chunk.load_async(address(step), byte, step < rows_left);
+      chunk.load_async(address(step), byte, step < rows_left && is_in_row<kHeadDim>(byte, lane));
     });
   });
 }
@@ -170,7 +179,7 @@ PACKATTN_DEVICE void load_frag_rows(SwizzledTile<kColumns> tile, const Rows& sou
 // One warp stores `kRows` rows to global memory, from `first` on, except those from `end` on.
 template <int kRows, int kHeadDim, int kColumns, typename Rows>
 PACKATTN_DEVICE void store_rows(Rows target, SwizzledTile<kColumns> tile, int first, int end) {
-  uint4 chunks[kRows * kHeadDim / 256];
+  uint4 chunks[kRows * kPaddedColumns<kHeadDim> / 256];
   int loaded = 0, stored = 0;
   const uint32_t lane = ptx::lane();
   target.first = ptx::advance(target.first, lane % 8, 16);
@@ -178,7 +187,8 @@ PACKATTN_DEVICE void store_rows(Rows target, SwizzledTile<kColumns> tile, int fi
       tile, lane, [&](int, int, auto chunk) { chunks[loaded++] = chunk.load_chunk(); });
   const int row = first + lane / 8, rows_left = end - row;
   for_each_chunk<kRows, kHeadDim>(tile, lane, [&](int step, int byte, auto) {
-    ptx::store_global_16(target[row + step] + byte, chunks[stored++], step < rows_left);
+    ptx::store_global_16(target[row + step] + byte, chunks[stored++],
+                         step < rows_left && is_in_row<kHeadDim>(byte, lane));
   });
 }
 

@@ -5,9 +5,9 @@
 //   Q pipeline    Q, dO, and 16 KB for O and later dS       2 x 48 KB      4 x 32 KB
 //   LSE, delta, barriers, work queue                        under 3 KB
 //
-// A dK/dV work tile holds its KV stages while Q tiles stream through, and a dQ work tile streams KV
-// tiles. If dQ goes to dq_accum, a dK/dV work tile also holds one empty KV stage per consumer, to
-// stage dQ in: it has exactly the size of a float32 tile of dQ.
+// A dK/dV work tile holds its KV stages while Q tiles stream through, and a query work tile streams
+// KV tiles. If dQ goes to dq_accum, a dK/dV work tile also holds one empty KV stage per consumer,
+// to stage dQ in: it has exactly the size of a float32 tile of dQ.
 #pragma once
 
 #include "sm90/tile.cuh"
@@ -17,9 +17,9 @@ namespace packattn::sm90 {
 
 using DsTile = TmaTile<kTileRows>;  // dS^T of one consumer, with a key in each row
 
-// The LSE, in base 2, and delta of a Q tile's 64 rows. Zero-filled rows have an infinite LSE, so
-// their probabilities are 0. The four rows that are a lane's columns in a fragment of S^T are
-// stored together, for one 16-byte load.
+// The LSE, in base 2, and delta of a Q tile's 64 rows. Zero-filled rows and the gap have an
+// infinite LSE, so their probabilities are 0. The four rows that are a lane's columns in a fragment
+// of S^T are stored together, for one 16-byte load.
 struct TileStats {
   enum Stat { kLse, kDelta, kNumStats };
   static constexpr uint32_t kBytes = kNumStats * kTileRows * sizeof(float);
@@ -59,7 +59,7 @@ constexpr int kDeltaWarps = kTileRows / 32;
 
 template <int kHeadDim>
 struct BackwardStorage {
-  static constexpr int kKvStages = kHeadDim == 128 ? 4 : 6, kQStages = kHeadDim == 128 ? 2 : 4;
+  static constexpr int kKvStages = kHeadDim > 64 ? 4 : 6, kQStages = kHeadDim > 64 ? 2 : 4;
   static constexpr uint32_t kPairBytes = 2 * TmaTile<kHeadDim>::kBytes;
   static constexpr uint32_t kDsBytes = kConsumers * DsTile::kBytes;
   static constexpr uint32_t kStatsOffset = 224 * 1024;
@@ -74,7 +74,7 @@ struct BackwardStorage {
   static constexpr uint32_t kBytes = Queue::kEnd;
   static_assert(QPipeline::kEnd == kStatsOffset && kBytes <= kSharedLimit);
   static_assert(TmaTile<kHeadDim>::kBytes <= kDsBytes, "dS takes the place of O");
-  static_assert(kPairBytes == kTileRows * kHeadDim * sizeof(float) && kKvStages >= 2 * kConsumers);
+  static_assert(kPairBytes >= kTileRows * kHeadDim * sizeof(float) && kKvStages >= 2 * kConsumers);
 
   struct KvStage : KvPipeline::StageRef {
     PACKATTN_DEVICE TmaTile<kHeadDim> k() const { return {this->data()}; }
@@ -102,12 +102,23 @@ struct BackwardStorage {
   };
 
   // The delta warps need not release a stage, since a consumer waits for them before it does.
-  static PACKATTN_DEVICE void initialize() {
+  static PACKATTN_DEVICE void initialize(const PackGqa& gqa) {
     KvPipeline::initialize(kConsumerWarps);
     QPipeline::initialize(kConsumerWarps);
     Queue::initialize();
 #pragma unroll
     for (uint32_t i = 0; i < kQStages; ++i) QStage{{i}}.ready().initialize(kDeltaWarps);
+
+    // The gaps of Q and dO are summed over in dK and dV. Nothing writes to them after this.
+    constexpr int kChunks = kPaddedColumns<kHeadDim> / 8;
+#pragma unroll 1
+    for (uint32_t i = gqa.tile_rows * kChunks; i < kTileRows * kChunks; ++i) {
+#pragma unroll
+      for (uint32_t stage = 0; stage < kQStages; ++stage) {
+        ptx::store_shared_16(QStage{{stage}}.q().chunk(i / kChunks, i % kChunks), {});
+        ptx::store_shared_16(QStage{{stage}}.d_out().chunk(i / kChunks, i % kChunks), {});
+      }
+    }
   }
 
   KvPipeline kv_pipeline;

@@ -10,23 +10,26 @@
 // backward.cu has the barrier order.
 #pragma once
 
+#include "common/score_mod.cuh"
 #include "sm90/backward_storage.cuh"
 #include "sm90/backward_work.cuh"
+#include "sm90/dq_accum.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/gemm.cuh"
 
 namespace packattn::sm90 {
 
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 class DkvConsumer {
   using KvStage = typename BackwardStorage<kHeadDim>::KvStage;
   using QStage = typename BackwardStorage<kHeadDim>::QStage;
 
  public:
-  PACKATTN_DEVICE DkvConsumer(const BackwardParams& params, const CUtensorMap& dq_accum,
-                              const BackwardWork& work, int consumer,
+  PACKATTN_DEVICE DkvConsumer(const BackwardParams& params, const BackwardWorkspace& workspace,
+                              const CUtensorMap& dq_accum, const BackwardWork& work, int consumer,
                               BackwardStorage<kHeadDim>& storage)
       : params_(params),
+        workspace_(workspace),
         dq_accum_map_(dq_accum),
         work_(work),
         consumer_(consumer),
@@ -46,13 +49,14 @@ class DkvConsumer {
     for (int i = 0; i < count; ++i) held_.advance().release();
 
     const TileCoords keys{work_.keys(consumer_), work_.kv_head};
-    if (keys.tokens.empty()) return;
-    store_rows<kElement>({params_.d_k, params_.kv_heads, work_.offset}, keys, d_k_, scale());
-    store_rows<kElement>({params_.d_v, params_.kv_heads, work_.offset}, keys, d_v_, {1, 1});
+    const auto [d_k, d_v] = workspace_.target(params_, work_, keys.tokens.begin);
+    if (!d_k) return;
+    store_rows<kElement, kHeadDim>({d_k, params_.kv_heads, work_.offset}, keys, d_k_, scale());
+    store_rows<kElement, kHeadDim>({d_v, params_.kv_heads, work_.offset}, keys, d_v_, {1, 1});
   }
 
  private:
-  static constexpr int kHeadDimFrags = kHeadDim / kFragSize;
+  static constexpr int kHeadDimFrags = TmaTile<kHeadDim>::kPaddedFrags;
 
   // A consumer's part in a step's dQ.
   enum class DqRole { kNone, kShareDs, kComputeDq };
@@ -80,7 +84,8 @@ class DkvConsumer {
     compute_d_q(d_q, stage, both);
     stage.release();
     if (work_.uses_dq_accum) return add_to_dq_accum(d_q, queries);
-    store_rows<kElement>({params_.d_q, params_.heads, work_.offset}, queries, d_q, scale());
+    store_rows<kElement, kHeadDim>({params_.d_q, params_.heads, work_.offset}, queries, d_q,
+                                   scale());
   }
 
   template <int kFrags>
@@ -93,8 +98,18 @@ class DkvConsumer {
     gemm_abt<kElement>(dp, held(consumer_).v(), stage.d_out());
     ptx::wgmma_commit();
 
+    const auto subtract_delta = [&](int n) {
+      const AccFragment delta = stage.stats().of_columns(TileStats::kDelta, kFirstFrag + n);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) dp[n].x[e] -= delta.x[e];
+    };
     stage.wait_until_ready();
     gemm_wait<1>(p);
+    if constexpr (!ScoreMod::kIsIdentity) {  // There are no registers to keep the derivative in.
+      gemm_wait<0>(dp);
+#pragma unroll
+      for (int n = 0; n < kFrags; ++n) subtract_delta(n), dp[n] *= ScoreMod::apply(params_, p[n]);
+    }
 #pragma unroll
     for (int n = 0; n < kFrags; ++n) {
       const AccFragment lse = stage.stats().of_columns(TileStats::kLse, kFirstFrag + n);
@@ -110,11 +125,8 @@ class DkvConsumer {
     ptx::Fragment p_rounded[kFrags], ds[kFrags];
 #pragma unroll
     for (int n = 0; n < kFrags; ++n) {
-      const AccFragment delta = stage.stats().of_columns(TileStats::kDelta, kFirstFrag + n);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        dp[n].x[e] = p[n].x[e] * (dp[n].x[e] - delta.x[e]);
-      }
+      if (ScoreMod::kIsIdentity) subtract_delta(n);
+      dp[n] *= p[n];
       p_rounded[n] = round_fragment<kElement>(p[n]);
       ds[n] = round_fragment<kElement>(dp[n]);
     }
@@ -175,12 +187,13 @@ class DkvConsumer {
     }
     ptx::fence_async_proxy();
     __syncwarp();
-    const int frag = BackwardWorkspace::first_frag<kHeadDim>(params_, work_.offset, queries);
+    const int frag = first_accum_frag<kHeadDim>(workspace_, work_.offset, queries);
     if (ptx::elect_one()) ptx::tma_reduce_add(dq_accum_map_, 0, frag, staging);
     __syncwarp();
   }
 
   const BackwardParams& params_;
+  const BackwardWorkspace& workspace_;
   const CUtensorMap& dq_accum_map_;
   const BackwardWork& work_;
   const int consumer_;

@@ -1,5 +1,5 @@
-// One consumer warpgroup's Q tile in a dQ work tile. It holds Q, dO and dQ of 64 rows in registers.
-// For each KV tile:
+// One consumer warpgroup's Q tile in a query work tile. It holds Q, dO and dQ of 64 rows in
+// registers. For each KV tile:
 //
 //   S = Q K^T    dP = dO V^T    dQ += dS K
 //
@@ -7,7 +7,7 @@
 // with no float32 accumulator. backward.cu has the barrier order.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/score_mod.cuh"
 #include "sm90/backward_storage.cuh"
 #include "sm90/backward_work.cuh"
 #include "sm90/epilogue.cuh"
@@ -15,21 +15,21 @@
 
 namespace packattn::sm90 {
 
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 class DqConsumer {
   using KvStage = typename BackwardStorage<kHeadDim>::KvStage;
   using QStage = typename BackwardStorage<kHeadDim>::QStage;
 
  public:
   PACKATTN_DEVICE DqConsumer(const BackwardParams& params, const BackwardWork& work,
-                             const KvRange& kv_range, int head_set, int consumer,
+                             const KvRange& kv_range, int consumer,
                              BackwardStorage<kHeadDim>& storage)
       : params_(params),
         work_(work),
         kv_range_(kv_range),
         consumer_(consumer),
         storage_(storage),
-        queries_(work.q_tile(kv_range.tokens(consumer), head_set)) {}
+        queries_(work.q_tile(kv_range.tokens(consumer), work.index)) {}
 
   PACKATTN_DEVICE void run() {
     if (queries_.tokens.empty()) {
@@ -54,8 +54,8 @@ class DqConsumer {
       stage.release();
     }
     storage_.kv_pipeline.consumer_skip(kv_range_.num_tiles() - tiles.end);
-    store_rows<kElement>({params_.d_q, params_.heads, work_.offset}, queries_, d_q_,
-                         {params_.scale, params_.scale});
+    store_rows<kElement, kHeadDim>({params_.d_q, params_.heads, work_.offset}, queries_, d_q_,
+                                   {params_.scale, params_.scale});
   }
 
  private:
@@ -82,7 +82,11 @@ class DqConsumer {
 
     gemm_wait<1>(p);
 #pragma unroll
-    for (AccFragment& frag : p) exponentiate(frag, params_.scale_log2, lse_log2_);
+    for (AccFragment& frag : p) {
+      const AccFragment derivative = ScoreMod::apply(params_, frag);
+      exponentiate(frag, params_.scale_log2, lse_log2_);
+      frag *= derivative;
+    }
     pin(p);
     apply_mask_to_keys(p, work_.mask, queries_, keys, 0);
 
@@ -107,7 +111,7 @@ class DqConsumer {
 
   ptx::Fragment q_[kHeadDimFrags], d_out_[kHeadDimFrags];
   PerRow lse_log2_, delta_;
-  AccFragment d_q_[kHeadDimFrags] = {};
+  AccFragment d_q_[TmaTile<kHeadDim>::kPaddedFrags] = {};
 };
 
 }  // namespace packattn::sm90

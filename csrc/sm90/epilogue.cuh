@@ -27,16 +27,16 @@ struct OutputTensor {
 };
 
 // Scales, rounds and stores this warp's rows of a tile. A quad stores 64 adjacent bytes at a time.
-template <Element kElement, int kFrags>
+template <Element kElement, int kHeadDim, int kFrags>
 PACKATTN_DEVICE void store_rows(const OutputTensor& target, const TileCoords& coords,
                                 const AccFragment (&frags)[kFrags], PerRow factor) {
-  if (!coords.contains(ptx::uniform(warp_row()) + kFragSize - 1)) return;
+  if (ptx::uniform(warp_row()) + kFragSize <= coords.first_row()) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = warp_row() + AccFragment::row(half);
     const uint32_t index = (target.offset + coords.token(row)) * target.heads + coords.head(row);
     char* const start =
-        target.data + uint64_t{index} * (kFrags * kFragSize * kElementBytes) + ptx::lane() % 4 * 16;
+        target.data + uint64_t{index} * (kHeadDim * kElementBytes) + ptx::lane() % 4 * 16;
     const auto word = [&](int chunk) {
       const float* pair = frags[chunk / 2].x + chunk % 2 * 4 + 2 * half;
       return ptx::pack<kElement>(pair[0] * factor.half[half], pair[1] * factor.half[half]);
@@ -44,7 +44,11 @@ PACKATTN_DEVICE void store_rows(const OutputTensor& target, const TileCoords& co
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kFrags; chunk += 4) {
       const uint4 words{word(chunk), word(chunk + 1), word(chunk + 2), word(chunk + 3)};
-      ptx::store_global_16(start + chunk * 16, transpose_in_quad(words), coords.contains(row));
+      // The padding gets a store that never happens. If ptxas saw that part of a wgmma's
+      // accumulator is unused, it would serialise the wgmma.
+      const bool is_stored = chunk < kHeadDim / 8 ? coords.contains(row) : target.heads < 0;
+      ptx::store_global_16(start + chunk * 16,
+                           chunk < kHeadDim / 8 ? transpose_in_quad(words) : words, is_stored);
     }
   }
 }

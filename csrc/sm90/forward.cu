@@ -1,4 +1,4 @@
-// The warp-specialised forward. A work tile is 128 query rows of one document, with GQA packed into
+// The warp-specialised forward. A work tile is two Q tiles of one document, with GQA packed into
 // the rows (pack_gqa.cuh). Its mainloop walks their KV range.
 //
 // Thread roles (warp_roles.cuh).
@@ -16,7 +16,8 @@
 // for each other. A consumer releases Q once it is in registers, and K and V after the PV GEMM.
 
 #include "common/padding.cuh"
-#include "common/softmax.cuh"
+#include "common/score_mod.cuh"
+#include "common/small_kernels.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/gemm.cuh"
 #include "sm90/kernels.h"
@@ -29,9 +30,6 @@ namespace packattn::sm90 {
 struct ForwardMaps {
   CUtensorMap q, k, v;
 };
-
-constexpr int kBlockM = kConsumers * kTileRows;
-using ForwardScheduler = TileScheduler<TileNumbering<kBlockM>>;
 
 namespace {
 
@@ -50,30 +48,25 @@ struct ForwardStorage {
   static_assert(TilePipeline::kStages >= 4, "a consumer holds two pairs of KV tiles");
 };
 
-PACKATTN_DEVICE Range tokens_of(const WorkTile& work_tile, PackGqa gqa) {
-  return range_from(work_tile.tile * kConsumers * gqa.tile_tokens(),
-                    kConsumers * gqa.tile_tokens());
-}
-
-PACKATTN_DEVICE KvRange kv_range_of(const WorkTile& work_tile, PackGqa gqa, const Mask& mask) {
-  const Range tokens = tokens_of(work_tile, gqa), document{0, work_tile.segment.length};
-  const int middle = tokens.begin + gqa.tile_tokens();
-  return {mask, Range{tokens.begin, middle} & document, Range{middle, tokens.end} & document};
+PACKATTN_DEVICE KvRange kv_range_of(const WorkTile& work_tile, const PackGqa& gqa,
+                                    const Mask& mask) {
+  const auto [first, end] = work_tile.range;
+  return {mask, gqa.tokens_of(first, mask.length),
+          first + 1 < end ? gqa.tokens_of(first + 1, mask.length) : Range{0, 0}};
 }
 
 template <int kHeadDim>
 PACKATTN_DEVICE void load_work_tile(const ForwardParams& params, const ForwardMaps& maps,
                                     PackGqa gqa, const WorkTile& work_tile,
                                     typename ForwardStorage<kHeadDim>::TilePipeline& pipeline) {
-  const KvRange kv_range = kv_range_of(work_tile, gqa, Mask(params, work_tile.segment.length));
-  if (kv_range.first.empty()) return;
-  const TmaSource source(params, work_tile.segment);
-  const int head = gqa.first_head(work_tile.kv_head, work_tile.part);
+  const KvRange kv_range = kv_range_of(work_tile, gqa, Mask(params, work_tile.length));
+  const TmaSource source(params, work_tile.offset);
+  const int head = gqa.first_head(work_tile.kv_head, work_tile.index);
   const bool both = !kv_range.second.empty();
-  pipeline.produce_tma((1 + both) * TmaTile<kHeadDim>::kBytes, [&](auto stage) {
+  pipeline.produce_tma((1 + both) * q_tile_bytes<kHeadDim>(gqa), [&](auto stage) {
     const TmaTile<kHeadDim> q{stage.data()};
-    source.load(q, maps.q, {kv_range.first, head, gqa.log2}, stage.full());
-    if (both) source.load(q.next(), maps.q, {kv_range.second, head, gqa.log2}, stage.full());
+    source.load(q, maps.q, {kv_range.first, head, gqa}, stage.full());
+    if (both) source.load(q.next(), maps.q, {kv_range.second, head, gqa}, stage.full());
   });
 #pragma unroll 1
   for (int tile = 0; tile < kv_range.num_tiles(); ++tile) {
@@ -82,7 +75,7 @@ PACKATTN_DEVICE void load_work_tile(const ForwardParams& params, const ForwardMa
 }
 
 // One consumer warpgroup's half of a work tile.
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 class ForwardConsumer {
   using TilePipeline = typename ForwardStorage<kHeadDim>::TilePipeline;
   using StageRef = typename TilePipeline::StageRef;
@@ -93,14 +86,13 @@ class ForwardConsumer {
       : params_(params),
         pipeline_(pipeline),
         consumer_(consumer),
-        offset_(work_tile.segment.offset),
-        mask_(params, work_tile.segment.length),
+        offset_(work_tile.offset),
+        mask_(params, work_tile.length),
         kv_range_(kv_range_of(work_tile, gqa, mask_)),
-        queries_{kv_range_.tokens(consumer), gqa.first_head(work_tile.kv_head, work_tile.part),
-                 gqa.log2} {}
+        queries_{kv_range_.tokens(consumer), gqa.first_head(work_tile.kv_head, work_tile.index),
+                 gqa} {}
 
   PACKATTN_DEVICE void run() {
-    if (kv_range_.first.empty()) return;
     if (queries_.tokens.empty()) return pipeline_.consumer_skip(1 + kv_range_.num_tiles());
     read_q();
     const Range tiles = kv_range_.tiles_of(mask_, consumer_);
@@ -113,8 +105,12 @@ class ForwardConsumer {
     }
     pipeline_.consumer_skip(kv_range_.num_tiles() - tiles.end);
 
-    const OnlineSoftmax::FinalStats stats = softmax_.finalize();
-    store_rows<kElement>({params_.out, params_.heads, offset_}, queries_, acc_, stats.inv_sum);
+    OnlineSoftmax::FinalStats stats = softmax_.finalize();
+    if (params_.has_sinks) {
+      stats.add_sinks(params_, [&](int row) { return queries_.head(warp_row() + row); });
+    }
+    store_rows<kElement, kHeadDim>({params_.out, params_.heads, offset_}, queries_, acc_,
+                                   stats.inv_sum);
     store_lse(params_, offset_, queries_, stats.lse);
   }
 
@@ -173,6 +169,7 @@ class ForwardConsumer {
     const StageRef held[1] = {pipeline_.consumer_wait()};
     issue_qk(scores, held);
     gemm_wait<0>(scores);
+    modify_scores<ScoreMod>(params_, scores[0]);
     apply_mask_to_keys(scores[0], mask_, queries_, keys, -INFINITY);
     scale_rows(acc_, online_softmax(scores));
     round_p(p, scores);
@@ -208,6 +205,7 @@ class ForwardConsumer {
 
   // Turns the scores of a pair of KV tiles into probabilities. Returns the factor that rescales O.
   PACKATTN_DEVICE PerRow mask_and_softmax(AccFragment (&scores)[2][kTileFrags], int tile) {
+    modify_scores<ScoreMod>(params_, scores[0]), modify_scores<ScoreMod>(params_, scores[1]);
     const Range first = kv_range_.tile_keys(tile), second = kv_range_.tile_keys(tile + 1);
     if (!is_unmasked(mask_, queries_.tokens, {first.begin, second.end}, 2 * kTileRows)) {
       apply_mask_to_keys(scores[0], mask_, queries_, first, -INFINITY);
@@ -242,17 +240,24 @@ class ForwardConsumer {
   const TileCoords queries_;
 
   ptx::Fragment q_[kHeadDimFrags];
-  AccFragment acc_[kHeadDimFrags] = {};
+  AccFragment acc_[TmaTile<kHeadDim>::kPaddedFrags] = {};
   OnlineSoftmax softmax_;
 };
 
+Plan make_plan(const AttentionParams& params, PackGqa gqa, const CudaDevice& device, Arena& arena) {
+  WorkSplit split{gqa.tiling()};
+  split.block_n = Divisor(kConsumers * kTileRows);
+  split.query_lengths = kEveryLength, split.pads = true;
+  return {params, split, device.multiprocessors, arena};
+}
+
 }  // namespace
 
-template <Element kElement, int kHeadDim>
+template <Element kElement, int kHeadDim, typename ScoreMod>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardMaps maps,
                    const __grid_constant__ ForwardParams params, const PackGqa gqa,
-                   const ForwardScheduler scheduler) {
+                   const Plan plan) {
   typename ForwardStorage<kHeadDim>::TilePipeline pipeline;
   typename ForwardStorage<kHeadDim>::Queue work_queue;
   const auto initialize = [&] {
@@ -260,41 +265,48 @@ __global__ void __launch_bounds__(kThreads, 1)
     work_queue.initialize();
   };
   const auto load = [&](const WorkTile& work_tile) {
-    if (tokens_of(work_tile, gqa).begin >= work_tile.segment.capacity) return;
-    work_queue.push(work_tile);
-    load_work_tile<kHeadDim>(params, maps, gqa, work_tile, pipeline);
+    if (work_tile.kind == kQueryWork)
+      load_work_tile<kHeadDim>(params, maps, gqa, work_tile, pipeline);
   };
   const auto pad = [&](const WorkTile& work_tile) {
-    if (work_tile.part > 0) return;  // The first head set pads the whole group.
-    const SegmentRows<kHeadDim> rows{params, work_tile.segment, work_tile.kv_head};
-    pad_output<32 * kPaddingWarps>(params, rows, rows.of_tokens(tokens_of(work_tile, gqa)),
-                                   threadIdx.x - 32);
+    if (work_tile.kind != kPaddingWork) return;
+    const SegmentRows<kHeadDim> rows{params, work_tile.document(), work_tile.kv_head};
+    pad_output<32 * kPaddingWarps>(params, rows, rows.of_tokens(work_tile.range), threadIdx.x - 32);
     __syncwarp();
   };
   const auto produce = [&](int warp) {
-    warp == 0 ? scheduler.run(params, work_queue, load) : work_queue.for_each(pad);
+    warp == 0 ? work_queue.fill(params, plan, load) : work_queue.for_each(pad);
   };
   const auto consume = [&](int consumer) {
     work_queue.for_each([&](const WorkTile& work_tile) {
-      ForwardConsumer<kElement, kHeadDim>(params, gqa, work_tile, consumer, pipeline).run();
+      if (work_tile.kind != kQueryWork) return;
+      ForwardConsumer<kElement, kHeadDim, ScoreMod>(params, gqa, work_tile, consumer, pipeline)
+          .run();
       consumer ^= 1;
     });
   };
   run_warp_specialized(initialize, produce, consume);
 }
 
+int64_t forward_workspace_bytes(const AttentionParams& params, const CudaDevice& device) {
+  Arena arena(nullptr);
+  make_plan(params, PackGqa::of(params.group.value), device, arena);
+  return arena.bytes();
+}
+
 void forward(const ForwardParams& params, const CudaDevice& device) {
-  const PackGqa gqa(params.group.value);
-  const ForwardScheduler scheduler(params, device, {gqa.packed_heads()}, gqa.head_sets,
-                                   params.workspace);
+  Arena arena(params.workspace);
+  const PackGqa gqa = PackGqa::of(params.group.value);
+  const Plan plan = make_plan(params, gqa, device, arena);
+  write_plan(params, plan, device);
   const ForwardMaps maps{make_q_map(params, params.q, gqa), make_kv_map(params, params.k),
                          make_kv_map(params, params.v)};
-  specialize(params, [&](auto element, auto head_dim) {
+  specialize_with_score_mod(params, [&](auto element, auto head_dim, auto score_mod) {
     constexpr Element kElement = decltype(element)::value;
     constexpr int kHeadDim = decltype(head_dim)::value;
-    launch(forward_kernel<kElement, kHeadDim>,
-           {scheduler.blocks(device), kThreads, ForwardStorage<kHeadDim>::kBytes}, device, maps,
-           params, gqa, scheduler);
+    launch(forward_kernel<kElement, kHeadDim, decltype(score_mod)>,
+           {plan.blocks, kThreads, ForwardStorage<kHeadDim>::kBytes}, device, maps, params, gqa,
+           plan);
   });
 }
 

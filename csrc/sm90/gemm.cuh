@@ -56,9 +56,10 @@ PACKATTN_DEVICE void gemm_abt(AccFragment (&c)[kFrags], TmaTile<kHeadDim> a, Tma
   }
 }
 
-// c += a b. In a narrow step a has fewer columns, and takes only the last rows of b.
+// c += a b, with the padding of b. In a narrow step a has fewer columns, and takes only the last
+// rows of b.
 template <Element kElement, int kFrags, int kHeadDim>
-PACKATTN_DEVICE void gemm_ab(AccFragment (&c)[kHeadDim / kFragSize],
+PACKATTN_DEVICE void gemm_ab(AccFragment (&c)[TmaTile<kHeadDim>::kPaddedFrags],
                              const ptx::Fragment (&a)[kFrags], TmaTile<kHeadDim> b) {
 #pragma unroll
   for (int k = 0; k < kFrags; ++k) ptx::wgmma<kElement>(c, a[k], b.bottom(kFrags).rows(k), true);
@@ -66,8 +67,8 @@ PACKATTN_DEVICE void gemm_ab(AccFragment (&c)[kHeadDim / kFragSize],
 
 // c = a^T b, or c += a^T b if `accumulate`.
 template <Element kElement, int kHeadDim>
-PACKATTN_DEVICE void gemm_atb(AccFragment (&c)[kHeadDim / kFragSize], TmaTile<kTileRows> a,
-                              TmaTile<kHeadDim> b, bool accumulate) {
+PACKATTN_DEVICE void gemm_atb(AccFragment (&c)[TmaTile<kHeadDim>::kPaddedFrags],
+                              TmaTile<kTileRows> a, TmaTile<kHeadDim> b, bool accumulate) {
 #pragma unroll
   for (int k = 0; k < kTileFrags; ++k) {
     ptx::wgmma<kElement>(c, a.rows(k), b.rows(k), accumulate || k);

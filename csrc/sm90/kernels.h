@@ -5,13 +5,10 @@
 
 namespace packattn::sm90 {
 
-// The tile scheduler's counter, padded so that it has a cache line to itself.
-constexpr int64_t kCounterBytes = 128;
-
-// `workspace` has `kCounterBytes`.
+int64_t forward_workspace_bytes(const AttentionParams& params, const CudaDevice& device);
 void forward(const ForwardParams& params, const CudaDevice& device);
 
-int64_t backward_workspace_bytes(const AttentionParams& params);
+int64_t backward_workspace_bytes(const AttentionParams& params, const CudaDevice& device);
 void backward(const BackwardParams& params, const CudaDevice& device);
 
 }  // namespace packattn::sm90

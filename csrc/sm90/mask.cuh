@@ -19,10 +19,11 @@ PACKATTN_DEVICE void apply_mask(AccFragment (&scores)[kFrags], const TileCoords&
                                 const TileCoords& columns, Partners partners, float masked_value) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = warp_row() + AccFragment::row(half), heads = 1 << columns.packed_heads_log2;
+    const int row = warp_row() + AccFragment::row(half), heads = columns.gqa.packed_heads;
     const Range visible = partners(range_from(rows.token(row), 1)) & columns.tokens;
     const uint32_t size = rows.contains(row) ? max(visible.end - visible.begin, 0) * heads : 0;
-    const int first = (visible.begin - columns.tokens.end) * heads + kFrags * kFragSize;
+    const int end = kFrags * kFragSize - (kTileRows - columns.gqa.tile_rows);
+    const int first = end - (columns.tokens.end - visible.begin) * heads;
     const int start = AccFragment::lane_column() - first;
 #pragma unroll
     for (int n = 0; n < kFrags; ++n) {
@@ -44,7 +45,8 @@ PACKATTN_DEVICE void apply_mask_to_keys(AccFragment (&scores)[kFrags], const Mas
   apply_mask(scores, queries, TileCoords{keys}, partners, masked_value);
 }
 
-// For S^T, which has a key in each row. The columns of zero-filled queries may be left unmasked.
+// For S^T, which has a key in each row. The columns of zero-filled queries, and the gap, may be
+// left unmasked.
 template <int kFrags>
 PACKATTN_DEVICE void apply_mask_to_queries(AccFragment (&scores)[kFrags], const Mask& mask,
                                            const TileCoords& queries, Range keys,

@@ -15,7 +15,8 @@ constexpr uint32_t kPanelBytes = kTileRows * kPanelRowBytes;
 
 template <int kColumns>
 struct TmaTile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = kPaddedColumns<kColumns> / kPanelColumns;
+  static constexpr int kPaddedFrags = kPaddedColumns<kColumns> / kFragSize;
   static constexpr uint32_t kBytes = kPanels * kPanelBytes;
 
   uint32_t base;  // a multiple of 1024, where the swizzle starts over

@@ -1,7 +1,8 @@
 // Tile coordinates: which tokens and heads the 64 rows of a tile stand for.
 //
 // A document is tiled from its start, so only its last tile is partial. A partial tile has its data
-// in the last rows, after rows of zeros, because that is where TMA can put it (tma_load.cuh).
+// in the last rows, after rows of zeros, because that is where TMA can put it (tma_load.cuh). Any
+// gap (pack_gqa.cuh) comes after that.
 //
 //   tokens [32, 35), two packed heads      row    0 ... 57   58  59  60  61  62  63
 //                                          token    zeros    32  32  33  33  34  34
@@ -13,7 +14,7 @@
 
 namespace packattn::sm90 {
 
-// A tile with at most this many real rows is narrow: its GEMMs leave out its first half.
+// A tile with no real row before this one is narrow: its GEMMs leave out its first half.
 constexpr int kNarrowRows = kTileRows / 2, kNarrowFrags = kNarrowRows / kFragSize;
 
 // The first of the 16 rows that this warp has in its warpgroup's accumulators.
@@ -22,16 +23,17 @@ PACKATTN_DEVICE int warp_row() { return threadIdx.x / 32 % 4 * kFragSize; }
 struct TileCoords {
   Range tokens;  // counted from the document's start
   int first_head;
-  int packed_heads_log2;  // 0 for keys
+  PackGqa gqa = {};
 
-  PACKATTN_DEVICE int rows() const { return (tokens.end - tokens.begin) << packed_heads_log2; }
-  PACKATTN_DEVICE bool is_narrow() const { return rows() <= kNarrowRows; }
-  PACKATTN_DEVICE bool contains(int row) const { return row >= kTileRows - rows(); }
+  PACKATTN_DEVICE int rows() const { return (tokens.end - tokens.begin) * gqa.packed_heads; }
+  PACKATTN_DEVICE int first_row() const { return gqa.tile_rows - rows(); }
+  PACKATTN_DEVICE bool is_narrow() const { return first_row() >= kNarrowRows; }
+  PACKATTN_DEVICE bool contains(int row) const { return uint32_t(row - first_row()) < rows(); }
   PACKATTN_DEVICE int token(int row) const {
-    return tokens.end + ((row - kTileRows) >> packed_heads_log2);
+    return tokens.end - gqa.tile_tokens + gqa.token_of(row);
   }
   PACKATTN_DEVICE int head(int row) const {
-    return first_head + (row & ((1 << packed_heads_log2) - 1));
+    return first_head + row - gqa.token_of(row) * gqa.packed_heads;
   }
 
   // A row's index in a [heads, tokens] tensor, for a document that starts at `offset`.

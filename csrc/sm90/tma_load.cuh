@@ -11,7 +11,6 @@
 // Negative coordinates are out of bounds, so they arrive as zeros. The rest are the n tokens.
 #pragma once
 
-#include "common/segment.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/tensor_map.h"
 #include "sm90/tile.cuh"
@@ -19,20 +18,26 @@
 namespace packattn::sm90 {
 
 inline CUtensorMap make_q_map(const AttentionParams& params, const StridedTensor& x, PackGqa gqa) {
-  return make_input_map(params, x, params.heads, gqa.packed_heads(), gqa.tile_tokens());
+  return make_input_map(params, x, params.heads, gqa.packed_heads, gqa.tile_tokens);
 }
 
 inline CUtensorMap make_kv_map(const AttentionParams& params, const StridedTensor& x) {
   return make_input_map(params, x, params.kv_heads, 1, kTileRows);
 }
 
+// What the barrier counts for a Q tile, even a partial one. TMA leaves the gap as it was.
+template <int kHeadDim>
+PACKATTN_DEVICE uint32_t q_tile_bytes(const PackGqa& gqa) {
+  return gqa.tile_rows * (TmaTile<kHeadDim>::kBytes / kTileRows);
+}
+
 // Where a document starts in [batch, row_length], and the loads of its tiles.
 class TmaSource {
  public:
-  PACKATTN_DEVICE TmaSource(const AttentionParams& params, const Segment& segment)
-      : batch_(segment.offset / params.row_length), start_(segment.offset % params.row_length) {}
+  PACKATTN_DEVICE TmaSource(const AttentionParams& params, int offset)
+      : batch_(offset / params.row_length), start_(offset % params.row_length) {}
 
-  // Called by one thread. The barrier counts the bytes of a whole tile, even for a partial one.
+  // Called by one thread.
   template <int kHeadDim>
   PACKATTN_DEVICE void load(TmaTile<kHeadDim> tile, const CUtensorMap& map,
                             const TileCoords& coords, ptx::MbarrierPtr full_barrier) const {

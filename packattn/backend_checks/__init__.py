@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from packattn.backend_checks import accuracy, counting, full_gpu, isolation
 from packattn.backend_checks.config import BackendConfig
 from packattn.backends import gpu
@@ -35,5 +37,13 @@ def checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
             "deterministic=False": partial(
                 full_gpu.check, config, MIXED_LENGTHS, deterministic=False
             ),
+        }
+    if config.backend == "cuda":  # each runs code that the others do not reach
+        sinks = torch.linspace(-2, 2, config.heads, device=config.device)
+        odd = config._replace(heads=7, kv_heads=1)
+        checks |= {
+            "softcap and sinks": partial(accuracy.check, *pack, softcap=2.0, sinks=sinks),
+            "isolation, group 7": partial(isolation.check, odd, *pack[1:]),
+            "counting, group 7": partial(counting.check, odd, *pack[1:]),
         }
     return checks

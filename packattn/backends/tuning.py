@@ -57,10 +57,12 @@ class TuningKey(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
+# The rare head dim comes last, so that it is what a short budget leaves out.
 KEYS = tuple(
     TuningKey(dtype, head_dim, gqa)
+    for head_dims in ((64, 128), (96,))
     for dtype in (torch.bfloat16, torch.float16)
-    for head_dim in (64, 128)
+    for head_dim in head_dims
     for gqa in (False, True)
 )
 

@@ -25,11 +25,11 @@ def driver_calls(tmp_path, backend):
     return results.read(path)["driver_calls"][backend]
 
 
-def test_a_warm_hopper_call_only_encodes_clears_and_launches(tmp_path):
+def test_a_warm_hopper_call_only_encodes_and_launches(tmp_path):
     for calls in driver_calls(tmp_path, "cuda").values():
         assert calls["cudaLaunchKernel"] >= 1
         assert calls["cuTensorMapEncodeTiled"] >= 3
-        assert calls.keys() <= {"cudaLaunchKernel", "cuTensorMapEncodeTiled", "cudaMemsetAsync"}
+        assert calls.keys() <= {"cudaLaunchKernel", "cuTensorMapEncodeTiled"}
 
 
 @pytest.mark.slow

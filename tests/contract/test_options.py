@@ -16,6 +16,8 @@ from tests.contract.helpers import matches_reference, probe
 
 not_on_cuda = pytest.mark.targets(without=["cuda"])
 rare_variant = pytest.mark.targets(without=["cuda"], slow=["emulated"])
+# Triton takes long to compile one more specialisation, and the CUDA kernels are already built.
+rare_on_triton = pytest.mark.targets(slow=["triton-sm_80", "triton-sm_90"])
 
 
 def zeros(config, tokens):
@@ -39,7 +41,7 @@ def test_a_window_sees_exactly_its_keys(config, window, deterministic):
     counting.check(config, Layout.from_lengths([40, 290, 100]), 430, **options)
 
 
-@rare_variant
+@rare_on_triton
 def test_softcap(config):
     inputs = zeros(config, 2)
     inputs.q[..., 0], inputs.k[1, :, 0], inputs.v[1] = 1, 10, 1
@@ -47,7 +49,7 @@ def test_softcap(config):
     assert out[1, 0, 0].item() == pytest.approx(0.731, abs=3e-3)
 
 
-@rare_variant
+@rare_on_triton
 def test_sinks_get_a_gradient(config):
     inputs = zeros(config, 3)
     inputs.v[:], inputs.d_out[:, 0, 0] = 1, 1
@@ -67,7 +69,7 @@ def test_alibi_subtracts_slope_times_distance(config):
     )
 
 
-@rare_variant
+@rare_on_triton
 def test_the_lse_gets_a_gradient(config):
     inputs = config.inputs(75)
     ones = torch.ones(2, 75, device=config.device)
@@ -168,11 +170,13 @@ OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens
 LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
 
 
-@pytest.mark.targets(without=["cuda"], slow=["triton-sm_80"])
+@pytest.mark.targets(slow=["triton-sm_80"])
 def test_random_combinations(target):
     # Two specialisations between them hold every option.
     subsets = st.sets(st.sampled_from(OPTIONS))
-    if target.level in ("emulated", "gpu"):
+    if target.backend == "cuda":
+        subsets = st.sets(st.sampled_from(["softcap", "sinks", "d_lse"]))
+    elif target.level in ("emulated", "gpu"):
         subsets = st.sampled_from([set(OPTIONS) - {"dropout_p"}, {"dropout_p"}])
 
     @settings(max_examples={"cpu": 100, "interpreted": 6}.get(target.level, 20))
@@ -236,10 +240,12 @@ def test_the_oracle_for_dropout_has_the_right_gradients(target):
     assert torch.autograd.gradcheck(attend, leaves)
 
 
-@rare_variant
+@rare_on_triton
 def test_options_keep_documents_isolated(config):
     slopes = torch.tensor([0.5, 0.1], device=config.device)
     options = {"softcap": 5.0, "alibi_slopes": slopes, "sinks": -slopes, "window": (30, 0)}
+    if config.backend == "cuda":
+        del options["alibi_slopes"]
     isolation.check(config, Layout.from_lengths([3, 66, 9]), 80, **options)
 
 
@@ -249,9 +255,9 @@ def test_shared_prefixes(config):
 
 
 @pytest.mark.targets(only=["cuda"])
-@pytest.mark.parametrize("name", ["softcap", "alibi_slopes", "sinks", "dropout_p", "cu_seqlens_k"])
+@pytest.mark.parametrize("name", ["alibi_slopes", "dropout_p", "cu_seqlens_k"])
 def test_what_cuda_does_not_cover_is_refused_by_name(config, name):
     per_head = torch.ones(2, device=config.device)
-    value = {"softcap": 1.0, "dropout_p": 0.1, "cu_seqlens_k": [0, 3]}.get(name, per_head)
+    value = {"dropout_p": 0.1, "cu_seqlens_k": [0, 3]}.get(name, per_head)
     with pytest.raises(ValueError, match=f"backend='cuda' cannot run this call.*{name}"):
         config.run(config.inputs(4), [0, 4], **{name: value})

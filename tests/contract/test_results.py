@@ -74,7 +74,7 @@ def test_a_scale_that_is_not_positive(config, scale):
     accuracy.check(config, [0, 5, 75], 75, scale=scale)
 
 
-@pytest.mark.targets(slow=["emulated"])
+@pytest.mark.targets(slow=["triton-sm_80", "triton-sm_90"])
 @pytest.mark.parametrize("group", [3, 7])
 def test_groups_that_do_not_divide_a_tile(target, group):
     accuracy.check(target.config(heads=group), [0, 11, 78], 80)
@@ -87,6 +87,14 @@ def test_groups_that_do_not_divide_a_tile(target, group):
 )
 def test_other_head_dims(target, head_dim, head_dim_v):
     accuracy.check(target.config(head_dim=head_dim, head_dim_v=head_dim_v, heads=1), [0, 3, 69], 70)
+
+
+@pytest.mark.targets(without=["interpreted"], slow=["triton-sm_80", "triton-sm_90"])
+def test_head_dim_96(target):
+    config, layout = target.config(head_dim=96, heads=3), Layout.from_lengths([3, 0, 270, 33])
+    accuracy.check(config, layout, 310)
+    counting.check(config, layout, 310, window=(40, 9), causal=False)
+    isolation.check(config, layout, 310)
 
 
 @pytest.mark.targets(only=["triton"], without=["interpreted"], slow=["emulated"])

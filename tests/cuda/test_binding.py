@@ -25,10 +25,17 @@ SHAPES = {
     "kv_heads": 1,
     "head_dim": 64,
     "num_segments": 1,
+    "has_sinks": False,
     **{f"{name}_strides": (0, 128, 128) for name in "qkv"},
 }
-SETUP = SHAPES | {"scale": 1.0, "window_left": -1, "window_right": 0, "deterministic": True}
-INPUTS = {"q": 4096, "k": 4096, "v": 4096, "cu_seqlens_q": 4096, "seqused_q": 0}
+SETUP = SHAPES | {
+    "scale": 1.0,
+    "window_left": -1,
+    "window_right": 0,
+    "softcap": 0.0,
+    "deterministic": True,
+}
+INPUTS = {"q": 4096, "k": 4096, "v": 4096, "cu_seqlens_q": 4096, "seqused_q": 0, "sinks": 0}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +76,9 @@ def test_it_imports_with_no_gpu_and_no_torch_and_reports_cudas_error(shipped):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head_dim": 96}, "head_dim must be 64 or 128"),
+        ({"head_dim": 80}, "head_dim must be 64, 96 or 128"),
+        ({"softcap": -1.0}, "softcap must be finite in float32, and not negative"),
+        ({"has_sinks": True}, "sinks must not be null"),
         ({"heads": 3, "kv_heads": 2}, "heads must be a positive multiple of kv_heads"),
         ({"row_length": 3}, "tokens must be a positive multiple of row_length"),
         ({"heads": 2**28}, "must be below INDEX_LIMIT"),
@@ -96,8 +105,9 @@ def test_the_binding_takes_exactly_the_options_that_the_backend_declares():
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_every_supported_option_reaches_the_binding_under_its_name(monkeypatch, direction):
     seqused = torch.tensor([7], dtype=torch.int32)
-    options = {
-        "seqused_q": seqused,
+    tensors = {"seqused_q": seqused, "sinks": torch.ones(1)}
+    options = tensors | {
+        "softcap": 2.0,
         "scale": 0.25,
         "window_left": 3,
         "window_right": 5,
@@ -118,7 +128,9 @@ def test_every_supported_option_reaches_the_binding_under_its_name(monkeypatch, 
 
     _, _, inputs, *_ = run.call_args.args
     received = set_up.call_args.kwargs | dict(zip(INPUTS, inputs, strict=True))
-    assert {name: received[name] for name in options} == options | {"seqused_q": seqused.data_ptr()}
+    assert {name: received[name] for name in options} == options | {
+        name: x.data_ptr() for name, x in tensors.items()
+    }
 
 
 def test_a_failed_call_to_the_runtime_is_raised(monkeypatch):

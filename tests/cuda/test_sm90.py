@@ -1,5 +1,6 @@
 """Edge cases of the Hopper kernels: partial tiles, pack GQA, pipelines and the tile scheduler."""
 
+import re
 from itertools import accumulate
 
 import pytest
@@ -41,27 +42,31 @@ def cumulative(lengths):
 
 
 def kernels(gpu):
-    return [launch.name.split("_kernel")[0].split("sm90")[1][2:] for launch in gpu.launches]
+    return [re.search(r"(\w+)_kernel", launch.name)[1] for launch in gpu.launches]
 
 
 def test_sm_90_runs_the_wgmma_kernels(hopper):
-    config = HOPPER.config()
-    config.run(config.inputs(800), [0, 800])
-    assert kernels(hopper) == ["forward", "backward"]
+    config = HOPPER.config(heads=8, kv_heads=8)
+    config.run(config.inputs(80), [0, 80])
+    assert kernels(hopper) == ["plan", "forward", "preprocess", "backward"]
+    assert all("sm90" in launch.name for launch in hopper.launches if launch.tensor_flops)
     hopper.launches.clear()
+    config = HOPPER.config()
     config.run(config.inputs(800), [0, 800], deterministic=False)
-    assert kernels(hopper) == ["forward", "preprocess", "backward", "postprocess"]
+    assert kernels(hopper)[2:] == ["preprocess", "backward", "sum_partials", "postprocess"]
 
 
 @pytest.mark.parametrize("options", MASKS, ids=str)
-@pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.parametrize("group", [1, 4, 7])
 def test_every_pair_at_the_edges_of_narrow_steps_tiles_and_work_tiles(hopper, group, options):
     lengths = [8, 9, 32, 33, 64, 65, 96, 97, 128, 129, 193, 257]
     counting.check(HOPPER.config(heads=group), cumulative(lengths), sum(lengths), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": (9, 40), "causal": False}], ids=str)
-@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (12, 2), (7, 1), (8, 4), (16, 1)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(3, 1), (12, 2), (7, 1), (5, 1), (13, 1), (33, 1), (8, 4), (16, 1)]
+)
 def test_gqa_groups_pack_into_head_sets(hopper, heads, kv_heads, options):
     config = HOPPER.config(heads=heads, kv_heads=kv_heads)
     accuracy.check(config, cumulative([1, 0, 21, 150]), 180, **options)
@@ -79,19 +84,20 @@ def test_no_bit_depends_on_the_number_of_blocks(monkeypatch, head_dim):
     inputs = config.inputs(cu_seqlens[-1] + 140)
     with HOPPER.running() as gpu:
         expected = matches_reference(config, inputs, cu_seqlens)
-        assert all(7 < launch.grid[0] < 132 for launch in gpu.launches)
+        assert all(launch.grid[0] > 7 for launch in gpu.launches if launch.tensor_flops)
     for seed, blocks in enumerate([1, 1, 1, 2, 7]):
         with HOPPER.running(seed) as gpu:
             set_multiprocessors(monkeypatch, blocks)
             isolation.require_same_bits(config.run(inputs, cu_seqlens), expected, f"on {blocks}")
-            assert {launch.grid[0] for launch in gpu.launches} == {blocks}
+            assert {launch.grid[0] for launch in gpu.launches if launch.tensor_flops} == {blocks}
 
 
-def test_a_pipeline_stage_keeps_nothing_of_the_document_before(hopper, monkeypatch):
+@pytest.mark.parametrize("group", [1, 5])
+def test_a_pipeline_stage_keeps_nothing_of_the_document_before(hopper, monkeypatch, group):
     set_multiprocessors(monkeypatch, 1)
     layout = Layout.from_lengths([128, 1, 200, 30, 64, 33, 129, 5, 140, 17])
     for head_dim in 64, 128:
-        isolation.check(HOPPER.config(head_dim=head_dim, heads=1), layout, 760)
+        isolation.check(HOPPER.config(head_dim=head_dim, heads=group), layout, 760)
 
 
 @pytest.mark.parametrize("group", [1, 6])
@@ -99,12 +105,10 @@ def test_a_partial_tile_reads_nothing_outside_its_document(hopper, group):
     """Against a pack of padding alone, the bytes touched grow only by the document's inputs."""
     config, length = HOPPER.config(head_dim=128, heads=group), 5
     inputs = config.inputs(200)
-    config.run(inputs, Layout.from_segment_ids([0] * 200))
-    blank = [launch.bytes_touched for launch in hopper.launches]
-    config.run(inputs, Layout.from_segment_ids([0] * 90 + [1] * length + [0] * 105))
-    forward, backward = (
-        b.bytes_touched - a for a, b in zip(blank, hopper.launches[2:], strict=True)
-    )
+    for ids in [0] * 200, [0] * 90 + [1] * length + [0] * 105:
+        config.run(inputs, Layout.from_segment_ids(ids))
+    main = [x.bytes_touched for x in hopper.launches if "sm90" in x.name]
+    forward, backward = main[2] - main[0], main[3] - main[1]
     row = 2 * config.head_dim
     assert 0 <= forward - length * row * (group + 2) < row
     assert 0 <= backward - length * row * (3 * group + 2) < row + 64 * group

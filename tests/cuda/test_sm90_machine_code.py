@@ -33,7 +33,7 @@ def compiled(source):
         log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         listing = build.run([triton.knobs.nvidia.nvdisasm.path, "-c", str(cubin)])
     kernels = re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]
-    assert len(kernels) >= 4, "two dtypes at two head dims"
+    assert len(kernels) == (12 if source in PERSISTENT else 4), "dtypes, head dims and score mods"
     return Compiled(log, kernels)
 
 
@@ -68,10 +68,11 @@ def test_registers_move_to_the_consumers(source):
 
 @pytest.mark.parametrize("source", PERSISTENT)
 def test_tiles_move_by_tma(source):
-    for code in compiled(source).kernels:
+    kernels = compiled(source).kernels
+    assert sum("UTMAREDG" in code for code in kernels) == (4 if source == "backward" else 0)
+    for code in kernels:
         assert "UTMALDG.5D" in code
-        assert ("UTMAREDG" in code) == (source == "backward")
-        assert not re.search(r"LDGSTS|LDG\.E\.128", code)
+        assert len(re.findall(r"LDGSTS|LDG\.E\.128", code)) <= 1  # an entry of the plan
 
 
 @pytest.mark.parametrize("source", PERSISTENT)

@@ -76,7 +76,7 @@ def test_an_old_nvccs_module_warns_and_runs_the_sm_80_kernels(hopper, monkeypatc
     with pytest.warns(RuntimeWarning, match=r"nvcc 12\.8 or later.*built with 12\.4") as caught:
         matches_reference(config, config.inputs(90), [0, 5, 90])
     assert len(caught) == 1
-    assert {"sm80" in kernel.name for kernel in hopper.launches} == {True}
+    assert {"sm80" in kernel.name for kernel in hopper.launches if kernel.tensor_flops} == {True}
 
 
 FORCED = """
@@ -89,7 +89,7 @@ target = Target("cuda", "emulated", "sm_90")
 with target.running() as gpu:
     cuda.probe_tma(torch.device("cpu"))
     matches_reference(target.config(), target.config().inputs(90), [0, 5, 90])
-    assert {"sm80" in launch.name for launch in gpu.launches} == {True}
+    assert {"sm80" in launch.name for launch in gpu.launches if launch.tensor_flops} == {True}
     print(cuda.extension.load().SOURCE_DIGEST)
 """
 
@@ -140,7 +140,7 @@ def test_maps_of_tensors_under_128_kb_lose_bit_21(hopper, monkeypatch, tokens, h
 
 def test_the_tma_probe_passes(hopper):
     cuda.probe_tma(CPU)
-    assert len(hopper.launches) == 2
+    assert sum(launch.tensor_flops > 0 for launch in hopper.launches) == 2
 
 
 def test_the_tma_probe_does_nothing_elsewhere():

@@ -121,6 +121,9 @@ EXCEPTIONS = {
     ),
     r"vote\.sync\.ballot\.b32": "Triton emits no vote; test_instructions.py checks it directly",
     r"bar\.arrive": "it is bar.sync less the wait; test_instructions.py hands data over with it",
+    r"ld\.param\.b8": "it reads a flag, by the code that test_instructions.py runs in other spaces",
+    r"bar\.red\.popc\.u32": "Triton emits no bar.red; test_instructions.py checks it directly",
+    r"atom\.shared\.add\.u32": "it is the atom that Triton's kernel executes, in another space",
     r"atom\.global\.inc\.u32": "Triton emits no inc; test_instructions.py checks how it wraps",
 }
 

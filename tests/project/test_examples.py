@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from emulator import extension
 from examples import demo, emulated, gpt, text, tuned
 from packattn.backends import cuda, gpu, tuning
-from packattn.backends.cuda import compiler
 from tests.targets import Target
 from tools.prerequisites import TO_EMULATE, why_missing
 
 CPU = torch.device("cpu")
 # The archs of the other tests, so that nothing is compiled twice.
-ARCHS = os.environ.get("PACKATTN_CUDA_ARCHS") or ",".join(map(str, compiler.DEFAULT_ARCHS))
+ARCHS = os.environ.get("PACKATTN_CUDA_ARCHS") or ",".join(map(str, extension.ARCHS))
 
 
 def test_the_demo_on_a_users_file(tmp_path):

@@ -50,8 +50,8 @@ def in_process(monkeypatch):
 def faults(monkeypatch):
     """Made-up trials, which fail for whatever is in this list.
 
-    At head dim 64, cuda is twice as fast on every workload but the longest. At 128 it is slower,
-    and two of the forward's tiles beat the default. All other tiles are within noise of theirs.
+    At head dim 64, cuda is twice as fast on every workload but the longest. Elsewhere it is slower.
+    At 128, two of the forward's tiles beat the default. All other tiles are within noise of theirs.
     """
     planted = []
 
@@ -61,7 +61,12 @@ def faults(monkeypatch):
 
     def time_backends(backends, device, key, tiles):
         fail_for("timing")
-        times = {"triton": [2, 2, 2, 100], 64: [1, 1, 1, 200], 128: [3, 3, 3, 90]}
+        times = {
+            "triton": [2, 2, 2, 100],
+            64: [1, 1, 1, 200],
+            96: [3] * 3 + [90],
+            128: [3] * 3 + [90],
+        }
         rows = (times.get(name, times[key.head_dim]) for name in backends)
         by_workload = (dict(zip(trials.WORKLOADS, row, strict=True)) for row in rows)
         return dict(zip(backends, by_workload, strict=True))
@@ -85,7 +90,7 @@ def faults(monkeypatch):
     [
         ([], 0, {64}, FASTEST),
         (["cuda"], 1, set(), FASTEST),
-        (["triton"], 1, {64, 128}, None),
+        (["triton"], 1, {64, 96, 128}, None),
         (["cuda", "triton"], 1, set(), None),
         (["timing"], 1, set(), None),
         ([FASTEST], 0, {64}, SECOND),

@@ -32,7 +32,8 @@ def test_auto_takes_cuda_only_for_the_keys_that_it_won(a100):
     assert auto() is triton
     tuning.save(a100, Choice([KEY]), {})
     assert [key for key in KEYS if auto(key) is cuda] == [KEY]
-    assert auto(softcap=1.0) is triton
+    assert auto(softcap=1.0) is cuda
+    assert auto(dropout_p=0.1) is triton
 
 
 def test_each_model_has_its_own_file(tmp_path, monkeypatch):

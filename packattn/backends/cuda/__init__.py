@@ -7,15 +7,15 @@ import torch
 from packattn.backends import gpu
 from packattn.backends.call import Call, SupportedOptions
 from packattn.backends.cuda import extension, support
-from packattn.backends.cuda.launch import backward, forward
+from packattn.backends.cuda.launch import SCALAR_OPTIONS, backward, forward
 from packattn.backends.cuda.probe import probe_tma
 
 __all__ = ["SUPPORTS", "backward", "forward", "probe_tma", "why_refused", "why_unusable"]
 
-SUPPORTS = SupportedOptions("seqused_q", "scale", "window_left", "window_right", "deterministic")
+SUPPORTS = SupportedOptions("seqused_q", "sinks", *SCALAR_OPTIONS)
 
 _DTYPES = (torch.bfloat16, torch.float16)
-_HEAD_DIMS = (64, 128)
+_HEAD_DIMS = (64, 96, 128)
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
@@ -36,7 +36,7 @@ def why_refused(call: Call) -> str | None:
     if q.dtype not in _DTYPES:
         return f"it takes bfloat16 and float16, and q is {str(q.dtype).removeprefix('torch.')}"
     if head_dim not in _HEAD_DIMS:
-        return f"it takes head dims 64 and 128, and this one is {head_dim}"
+        return f"it takes head dims 64, 96 and 128, and this one is {head_dim}"
     if call.v.shape[-1] != head_dim:
         return f"it needs v to have the head dim of q, {head_dim}, and v has {call.v.shape[-1]}"
     if abs(call.scale) > _LARGEST_SCALE:

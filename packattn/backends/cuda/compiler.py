@@ -195,7 +195,8 @@ def _flags(source: Path, archs: Collection[int]) -> list[str]:
     if source.parent.name == "sm90":  # its instructions exist on that architecture alone
         virtual, real = "compute_90a", ["sm_90a"] * (90 in archs)
     else:
-        virtual, real = "compute_80", [f"sm_{arch}" for arch in archs if arch != 90]
+        left_out = 90 if source.parent.name == "sm80" else None
+        virtual, real = "compute_80", [f"sm_{arch}" for arch in archs if arch != left_out]
     code = f"-gencode=arch={virtual},code=[{','.join([*real, virtual])}]"
     warnings = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
     return [*common, "-O3", "-lineinfo", warnings, code]

@@ -24,7 +24,7 @@ from packattn.backends.protocol import Gradients
 from packattn.backends.strides import vector_strides
 
 # The options that are numbers. Each is a keyword of the extension's `CudaSetup`.
-SCALAR_OPTIONS = ("scale", "window_left", "window_right", "deterministic")
+SCALAR_OPTIONS = ("scale", "window_left", "window_right", "softcap", "deterministic")
 _scalars_of = itemgetter(*map(Call._fields.index, SCALAR_OPTIONS))
 
 _ByteStrides = tuple[int, int, int]  # of a batch row, a token and a head
@@ -60,14 +60,14 @@ def backward(
     if out.data_ptr() % 16:
         out = out.clone()
     d_q, d_k = torch.empty_like(out), out.new_empty(*setup.kv_shape)
-    d_v, size = torch.empty_like(d_k), setup.backward_workspace_bytes
-    workspace = out.new_empty(size, dtype=torch.uint8) if size else None
+    d_v, d_sinks = torch.empty_like(d_k), None if call.sinks is None else torch.empty_like(lse)
+    workspace = out.new_empty(setup.backward_workspace_bytes, dtype=torch.uint8)
     setup.binding.backward(
         gpu.driver.stream(setup.device), inputs, d_out.data_ptr(), d_out_strides, out.data_ptr(),
         lse.data_ptr(), _address(d_lse), d_q.data_ptr(), d_k.data_ptr(), d_v.data_ptr(),
-        _address(workspace),
+        _address(d_sinks), workspace.data_ptr(),
     )  # fmt: skip
-    return Gradients(d_q, d_k, d_v)
+    return Gradients(d_q, d_k, d_v, None if d_sinks is None else d_sinks.sum(1))
 
 
 def _bind(call: Call) -> tuple[_Setup, tuple[int, ...], Call]:
@@ -77,11 +77,12 @@ def _bind(call: Call) -> tuple[_Setup, tuple[int, ...], Call]:
     target = gpu.driver.describe(device)
     setup = _setup(
         module, target, device, q.dtype, q.shape, k.shape, q.stride(), k.stride(), v.stride(),
-        cu_seqlens.numel() - 1, _scalars_of(call),
+        cu_seqlens.numel() - 1, call.sinks is not None, _scalars_of(call),
     )  # fmt: skip
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
     if setup is not None and (at_q | at_k | at_v) % 16 == 0:
-        return setup, (at_q, at_k, at_v, cu_seqlens.data_ptr(), _address(seqused)), call
+        others = cu_seqlens.data_ptr(), _address(seqused), _address(call.sinks)
+        return setup, (at_q, at_k, at_v, *others), call
     _, has_tma = _gpu(module, target, device)
     q, k, v = (_readable(x, x.shape, has_tma)[0] for x in (q, k, v))
     return _bind(call._replace(q=q, k=k, v=v))
@@ -99,6 +100,7 @@ def _setup(
     k_strides: tuple[int, ...],
     v_strides: tuple[int, ...],
     num_segments: int,
+    has_sinks: bool,
     scalars: tuple[float, ...],
 ) -> _Setup | None:
     """None if the kernels cannot read an input with these strides."""
@@ -121,6 +123,7 @@ def _setup(
         kv_heads=kv_shape[-2],
         head_dim=head_dim,
         num_segments=num_segments,
+        has_sinks=has_sinks,
         **strides,
         **dict(zip(SCALAR_OPTIONS, scalars, strict=True)),
     )

@@ -4,7 +4,7 @@
 #include "ptx/math.cuh"
 #include "ptx/memory.cuh"
 
-namespace packattn::sm90 {
+namespace packattn {
 
 // A dot product, eight elements at a time, in two chains of additions.
 template <Element kElement>
@@ -29,4 +29,4 @@ PACKATTN_DEVICE float load_d_lse(const BackwardParams& params, int index, bool p
   return ptx::load_global_4(params.d_lse + index, predicate && params.d_lse, 0);
 }
 
-}  // namespace packattn::sm90
+}  // namespace packattn

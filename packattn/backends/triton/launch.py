@@ -54,7 +54,7 @@ def backward(
     if setup is None or addresses % 16:
         group = q.shape[-2] // k.shape[-2]
         found = backward(_readable(call), readable(out, group), lse, readable(d_out, group), d_lse)
-        dq, dk, dv = (unpadded(dx, x.shape[-1]) for dx, x in zip(found, (q, k, v), strict=False))
+        dq, dk, dv = (unpadded(dx, x.shape[-1]) for dx, x in zip(found[:3], call[:3], strict=True))
         return Gradients(dq, dk, dv, found.sinks)
 
     q_shape, k_shape, v_shape = setup.result_shapes

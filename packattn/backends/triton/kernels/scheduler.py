@@ -134,7 +134,8 @@ def pick_range(
 
 @triton.jit
 def longest_first(batch: SegmentBatch, kv_heads: tl.tensor) -> WorkRange:
-    return pick_range(batch, sum_over_earlier(batch.tiles, batch), 0, batch.tiles, kv_heads)
+    starts = sum_over_earlier(batch.tiles, batch)
+    return pick_range(batch, starts, 0, batch.tiles, kv_heads)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -153,7 +154,7 @@ def heavy_tiles_first(
     prompt_starts = sum_over_earlier(prompt, batch)
     prompt_slots = tl.sum(prompt, 0)
     is_deferred = tl.program_id(0) // kv_heads - batch.first_slot >= prompt_slots
-    return pick_range(
+    return pick_range(  # type: ignore[no-any-return]
         batch,
         first_slots=tl.where(is_deferred, prompt_slots + starts - prompt_starts, prompt_starts),
         first_tiles=tl.where(is_deferred, prompt, 0),

@@ -153,8 +153,9 @@ def _kernels(
     else:
         function, short, long = attention_forward, tiles.short_forward, tiles.forward
     max_block_d = max(16, 1 << (max(head_dim, head_dim_v) - 1).bit_length())
+    on_nvidia = arch.startswith("sm_")
     # Not on ROCm, where a barrier need not wait for the stores that a signal would release.
-    can_signal = is_backward and arch.startswith("sm_")
+    can_signal = is_backward and on_nvidia
 
     def config_for(tile: TileConfig) -> KernelConfig:
         dkv_registers = tile.block_m * (head_dim + head_dim_v) // (32 * tile.num_warps)
@@ -168,6 +169,7 @@ def _kernels(
             block_n_dkv=tile.block_m,
             block_d=min(tile.block_d, max_block_d),
             num_stages=tile.num_stages,
+            on_nvidia=on_nvidia,
             can_signal=can_signal,
             can_split=can_signal and group >= schedule.MIN_GROUP_TO_SPLIT,
             separate_dk_dv=is_backward and dkv_registers > _ACCUMULATOR_REGISTERS,

@@ -99,10 +99,11 @@ def attention_forward(
 
     start, stop = tile_kv_range(queries, doc)
     start, steps = nonempty_loop(start, tl.cdiv(stop - start, BLOCK_N), doc.k.seqlen)
-    stop = start + steps * BLOCK_N  # in rows, since a loop over steps crashes ROCm's compiler here
-    tl.assume(start < stop)
-    for start_n in range(start, stop, BLOCK_N):
-        keys = tile_rows(start_n, doc.k, BLOCK_N, GROUP=1)
+    # On ROCm the loop counts rows, because over steps it trips an assertion in LLVM.
+    IN_ROWS: tl.constexpr = not CONFIG.on_nvidia
+    stop = start + steps * BLOCK_N if IN_ROWS else steps
+    for i in range(start if IN_ROWS else 0, stop, BLOCK_N if IN_ROWS else 1):
+        keys = tile_rows(i if IN_ROWS else start + i * BLOCK_N, doc.k, BLOCK_N, GROUP=1)
         k_tile = load_tile(k_view, keys, CONFIG.head_dim, CONFIG.block_d)
         qk = gemm_nt(q_tile, k_tile)
         scores, _ = compute_scores(qk, queries, keys, doc, first_head, scoring, Q_AXIS=0)

@@ -94,8 +94,8 @@ def nonempty_loop(
     That step loads nothing, and the caller stores zeros in place of its result. If a pipelined loop
     can be skipped, `ptxas` serialises every `wgmma` in the kernel.
 
-    The backward's loops count steps, not rows. From a lower bound that is not a constant, Triton
-    loses track of their addresses' alignment, and then neither vectorises nor prefetches.
+    Loops count steps, not rows. From a lower bound that is not a constant, Triton loses track of
+    the addresses' alignment, and then neither vectorises nor prefetches.
     """
     first_row = tl.where(steps > 0, first_row, end_row)
     steps = tl.maximum(steps, 1)

@@ -23,6 +23,7 @@ class KernelConfig:
     block_n_dkv: int  # equals block_m, so that no document has more key tiles than query tiles
     block_d: int  # columns in a head-dim chunk
     num_stages: int
+    on_nvidia: bool
     # This launch serves the documents with `min_seqlen <= seqlen <= max_seqlen`. None is unbounded.
     min_seqlen: int | None = None
     max_seqlen: int | None = None

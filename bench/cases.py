@@ -8,8 +8,9 @@ import torch
 
 from packattn.bench import workloads
 from packattn.bench.case import Case
+from packattn.bench.models import DEFAULT_MODELS, MODELS
 
-SHAPES = "32/8x128", "28/4x128", "14/2x64", "9/3x64"  # of four real models
+SHAPES = tuple("{}/{}x{}".format(*MODELS[name]) for name in DEFAULT_MODELS)
 
 
 def make_case(workload: str, tokens: int, shape: str) -> Case:

@@ -30,7 +30,7 @@ class WorkQueue {
   // The producer's loop. `load(work_tile)` issues the loads of each work tile that it has pushed.
   template <typename Load>
   PACKATTN_DEVICE void fill(const AttentionParams& params, const Plan& plan, Load load) {
-    bool prefetch = false;
+    bool prefetch = ptx::uniform(__ldg(&plan.entries[0].segment.length)) <= kShortDocument;
     for (int ticket = blockIdx.x;;) {
       uint32_t drawn = 0;
       plan.draw(drawn, prefetch);
@@ -57,8 +57,8 @@ class WorkQueue {
   }
 
  private:
-  // After a short document the atomic's latency matters, so the next ticket is drawn a work tile
-  // ahead. After a longer one, that would keep work from a block that is idle.
+  // Among short documents the atomic's latency matters, so the next ticket is drawn a work tile
+  // ahead. Among longer ones, that would keep work from a block that is idle.
   static constexpr int kShortDocument = 64;
 
   Entries entries_;

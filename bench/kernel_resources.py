@@ -30,6 +30,8 @@ from packattn import tables
 from packattn.backends.triton.kernel import CachedKernel
 from packattn.backends.triton.tiles import TileConfig
 
+_MMA = r"(?<![.\w])\w+MMA\b"  # HMMA or HGMMA, and not the scalar HFMA2.MMA
+
 # The columns that `main` prints, and their widths.
 _COLUMNS = {
     "arch": 6,
@@ -69,7 +71,7 @@ class KernelBinary:
         code = self.machine_code
         jumps = {at: re.search(r"\bBRA\b.*0x([0-9a-f]+)", text) for at, text in code.items()}
         loops = [range(int(jump[1], 16), at + 1) for at, jump in jumps.items() if jump]
-        loops = [loop for loop in loops if any("MMA" in code[at] for at in code if at in loop)]
+        loops = [loop for loop in loops if count(_MMA, (code[x] for x in code if x in loop))]
         return [
             [text for at, text in code.items() if at in loop]
             for loop in loops
@@ -112,13 +114,13 @@ def prefetch_distance(loop: list[str]) -> float:
     in_flight: list[int] = []  # for each commit group, the MMAs issued before it
     issued, distances = 0, []
     for text in loop * 8:  # more iterations than any pipeline has stages
-        issued += "MMA" in text
+        issued += count(_MMA, [text])
         if "LDGDEPBAR" in text:
             in_flight.append(issued)
         elif wait := re.search(r"DEPBAR\.LE SB0, 0x(\w+)", text):
             while len(in_flight) > int(wait[1], 16):
                 distances.append(issued - in_flight.pop(0))
-    return min(distances, default=0) / count("MMA", loop)
+    return min(distances, default=0) / count(_MMA, loop)
 
 
 def compile_kernels(

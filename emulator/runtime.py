@@ -80,6 +80,11 @@ def link(
     return path
 
 
+def allocations_at(address: int) -> list[Allocation]:
+    """The storage that `address` lies in, if a tensor's `data_ptr()` was taken from it."""
+    return [span for span in _contexts[-1].allocations() if 0 <= address - span[0] < span[1]]
+
+
 @contextmanager
 def attached(device: StandInGpu[Any]) -> Iterator[None]:
     context, data_ptr = _Context(device), torch.Tensor.data_ptr

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.runtime.cache import get_cache_manager
 
-from emulator import binaries, ptx, targets, tensor_map
+from emulator import binaries, ptx, runtime, targets, tensor_map
 from emulator.device import Allocation, StandInGpu
 from emulator.errors import LaunchError, NotEmulatedError
 from emulator.program import Program
@@ -86,7 +86,7 @@ class _Launcher:
             (32 * metadata.num_warps, 1, 1),
             metadata.shared,
             list(map(_packed, values, sizes)),
-            _allocations(rest[5:]),
+            _allocations(self._types, rest[5:]),
             copies_need_fence=_FENCES_COPIES,
         )
 
@@ -131,12 +131,12 @@ def _packed(value: int | bytes, size: int) -> bytes:
     return value if isinstance(value, bytes) else value.to_bytes(size, "little", signed=value < 0)
 
 
-def _allocations(value: Any) -> Iterator[Allocation]:
+def _allocations(types: Any, value: Any) -> Iterator[Allocation]:
     """A kernel may address the storage of the tensors that it was given, and no other."""
-    if isinstance(value, torch.Tensor):
-        yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
-    elif isinstance(value, tuple):
-        for each in value:
-            yield from _allocations(each)
-    elif hasattr(value, "base"):
-        yield from _allocations(value.base)
+    if isinstance(types, tuple):
+        for each_type, each_value in zip(types, value, strict=True):
+            yield from _allocations(each_type, each_value)
+    elif types.startswith("*") and isinstance(value, int):
+        yield from runtime.allocations_at(value)
+    elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+        yield tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

@@ -1,6 +1,8 @@
 """The host side of the Triton kernels: the results, the arguments and the launches of each pass.
 
 A model's layers differ only in their addresses, so all the rest is worked out once, in `setup_for`.
+Once a pass's kernels are compiled, they get addresses in place of tensors. For each tensor,
+Triton's launcher would call `data_ptr` again and then ask the driver about the result.
 """
 
 from __future__ import annotations
@@ -28,15 +30,18 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     q, k, v = call.q, call.k, call.v
     device = q.device
     setup = _setup(call, device)
-    if setup is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+    at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
+    if setup is None or (at_q | at_k | at_v) % 16:
         out, lse = forward(_readable(call))
         return unpadded(out, v.shape[-1]), lse
 
     out_shape, lse_shape = setup.result_shapes
     out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
     varlen, scoring = _varlen_params(call), _score_params(call)
-    arguments = q, k, v, out, lse, varlen, scoring
     key = _specialisation_key(setup, device, varlen, scoring, None)
+    arguments: tuple[object, ...] = q, k, v, out, lse, varlen, scoring
+    if key in setup.grids[-1].kernel.launchers:
+        arguments = at_q, at_k, at_v, out.data_ptr(), lse.data_ptr(), _addresses(varlen), scoring
     stream = key and driver.active.get_current_stream(device.index)
     with gpu.driver.select(device):
         for kernel, programs, rest in setup.grids:
@@ -50,8 +55,9 @@ def backward(
     q, k, v = call.q, call.k, call.v
     device = q.device
     setup = _setup(call, device, d_out.stride())
-    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr() | d_out.data_ptr()
-    if setup is None or addresses % 16:
+    at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
+    at_out, at_d_out = out.data_ptr(), d_out.data_ptr()
+    if setup is None or (at_q | at_k | at_v | at_out | at_d_out) % 16:
         group = q.shape[-2] // k.shape[-2]
         found = backward(_readable(call), readable(out, group), lse, readable(d_out, group), d_lse)
         dq, dk, dv = (unpadded(dx, x.shape[-1]) for dx, x in zip(found[:3], call[:3], strict=True))
@@ -61,14 +67,24 @@ def backward(
     dq, dk, dv = q.new_empty(*q_shape), q.new_empty(*k_shape), q.new_empty(*v_shape)
     dsinks = None if call.sinks is None else torch.empty_like(lse)
     varlen, scoring = _varlen_params(call), _score_params(call)
-    for_delta = d_out, out, aligned(lse), aligned(d_lse), lse.new_empty(setup.workspace_size)
-    arguments = (q, k, v, *for_delta, dq, dk, dv, dsinks, varlen, scoring)
+    lse, workspace = aligned(lse), lse.new_empty(setup.workspace_size)
+    if d_lse is not None:
+        d_lse = aligned(d_lse)
     key = _specialisation_key(setup, device, varlen, scoring, d_lse)
+    for_delta: tuple[object, ...]
+    arguments: tuple[object, ...]
+    if key in setup.grids[-1].kernel.launchers:
+        for_delta = at_d_out, at_out, lse.data_ptr(), d_lse, workspace.data_ptr()
+        results = dq.data_ptr(), dk.data_ptr(), dv.data_ptr()
+        arguments = at_q, at_k, at_v, *for_delta, *results, dsinks, _addresses(varlen), scoring
+    else:
+        for_delta = d_out, out, lse, d_lse, workspace
+        arguments = q, k, v, *for_delta, dq, dk, dv, dsinks, varlen, scoring
     assert setup.preprocess is not None
     stream = key and driver.active.get_current_stream(device.index)
     with gpu.driver.select(device):
         kernel, programs, rest = setup.preprocess
-        kernel.launch(programs, key, stream, (*for_delta, varlen, *rest))
+        kernel.launch(programs, key, stream, (*for_delta, arguments[-2], *rest))
         for kernel, programs, rest in setup.grids:
             kernel.launch(programs, key, stream, arguments + rest)
     return _record(Gradients, (dq, dk, dv, None if dsinks is None else dsinks.sum(1)))
@@ -141,6 +157,12 @@ def _varlen_params(call: Call) -> VarlenParams:
     cu_seqlens_k = aligned(call.cu_seqlens_k)
     seqused_k = cu_seqlens_k if call.seqused_k is None else aligned(call.seqused_k)
     return VarlenParams(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k)
+
+
+def _addresses(varlen: VarlenParams) -> tuple[object, ...]:
+    cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k = varlen
+    at = cu_seqlens_q.data_ptr()
+    return at, at if seqused_q is cu_seqlens_q else seqused_q.data_ptr(), cu_seqlens_k, seqused_k
 
 
 def _score_params(call: Call) -> ScoreParams:

@@ -145,7 +145,7 @@ Action barrier(Decoder& d) {
   };
 }
 
-// Memory is sequentially consistent here, so only the proxy fence has anything to record.
+// Memory is sequentially consistent here, so a fence only tells the checks what it permits.
 Action fence(Decoder& d) {
   if (d.take("proxy")) {
     d.require(d.take("async"));
@@ -155,8 +155,8 @@ Action fence(Decoder& d) {
   }
   d.take("mbarrier_init");
   d.take_one({"sc", "acq_rel", "acquire", "release"});
-  d.take_one({"cta", "cluster", "gpu", "gl", "sys"});
-  return [](Warp&) {};
+  if (d.take_one({"cta", "cluster", "gpu", "gl", "sys"}) < 2) return [](Warp&) {};
+  return [](Warp& w) { w.block->global.note_handover(); };
 }
 
 Action set_register_count(Decoder& d) {

@@ -25,7 +25,8 @@ class GlobalMemory {
   // Blocks run one after another.
   void begin_block();
 
-  // After an atomic or an acquiring load, a block may have been handed another block's data.
+  // After an atomic with an ordering, a strong load or a fence for the whole GPU, a block may have
+  // been handed another block's data.
   void note_handover() { handed_over_ = true; }
 
   // `size` is a power of two up to 16, and `address` must be a multiple of it.

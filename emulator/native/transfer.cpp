@@ -135,7 +135,7 @@ Action atomic(Decoder& d) {
     const Places places(w, space, at, values.bytes(), w.active);
     const Type type = values.type;
     if (places.space == Space::kGlobal) {
-      if (returns) w.block->global.note_handover();
+      if (returns && hands_over) w.block->global.note_handover();
       returns && !hands_over && type.is_integer() ? w.block->jobs.note_ticket(w.index)
                                                   : w.note_work();
     }

@@ -17,8 +17,9 @@ from packattn.backends import BACKENDS, cuda
 from packattn.bench.workers import Failed, Worker
 from packattn.cli import environment
 
-# (dtype, head dim, GQA group). Together they have each dtype and both tuned head dims.
-_SPECIALISATIONS = ((torch.bfloat16, 128, 2), (torch.float16, 64, 1), (torch.float32, 64, 3))
+# (dtype, head dim, GQA group). Together they have each dtype and the two common head dims. A group
+# of 4 is enough for Triton to split its key tiles.
+_SPECIALISATIONS = ((torch.bfloat16, 128, 4), (torch.float16, 64, 1), (torch.float32, 64, 3))
 _COLUMN_WIDTHS = (23, 20)
 _TIME_LIMIT = 600.0  # seconds for one check, with its compiles
 # A fault on these devices may hang its process, or leave it unable to check the next backend.

@@ -224,6 +224,21 @@ def test_two_blocks_may_share_a_sector_but_not_a_byte(access, seed):
         run(planted(body), threads=1, blocks=2, seed=seed)
 
 
+@pytest.mark.parametrize(
+    "ticket",
+    [
+        "atom.<<acq_rel|relaxed>>.gpu.global.add.u32 %r1, [%x], 1;",
+        "atom.global.add.u32 %r1, [%x], 1; fence.acq_rel.<<gpu|cta>>;",
+    ],
+)
+def test_a_relaxed_ticket_hands_no_data_over(ticket):
+    body = f"""{ticket} setp.eq.u32 %p1, %r1, 0;
+        @%p1 st.global.b32 [%y], 7; @!%p1 ld.global.b32 %r2, [%y];"""
+    run(correct(body), x=torch.zeros(1), threads=1, blocks=2)
+    with pytest.raises(RaceError, match="another block of this launch"):
+        run(planted(body), x=torch.zeros(1), threads=1, blocks=2)
+
+
 def test_fresh_shared_memory_holds_nan_in_every_block():
     body = """
         ld.shared.b32 %r1, [%s]; st.shared.b32 [%s], 0;

@@ -67,9 +67,7 @@ def backward(
     dq, dk, dv = q.new_empty(*q_shape), q.new_empty(*k_shape), q.new_empty(*v_shape)
     dsinks = None if call.sinks is None else torch.empty_like(lse)
     varlen, scoring = _varlen_params(call), _score_params(call)
-    lse, workspace = aligned(lse), lse.new_empty(setup.workspace_size)
-    if d_lse is not None:
-        d_lse = aligned(d_lse)
+    lse, d_lse, workspace = aligned(lse), aligned(d_lse), lse.new_empty(setup.workspace_size)
     key = _specialisation_key(setup, device, varlen, scoring, d_lse)
     for_delta: tuple[object, ...]
     arguments: tuple[object, ...]

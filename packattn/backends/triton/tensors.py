@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +12,8 @@ from packattn.backends.strides import vector_strides
 from packattn.backends.triton.kernels.records import ByteStrides
 
 _MAX_TILE_ROWS = 128
+
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
 def byte_strides(
@@ -36,7 +40,7 @@ def readable(x: Tensor, group: int) -> Tensor:
     return x
 
 
-def aligned(x: Tensor | None) -> Tensor | None:
+def aligned(x: _MaybeTensor) -> _MaybeTensor:
     """`x` at a multiple of 16 bytes. Triton would compile another kernel for any other address."""
     return x.clone() if x is not None and x.data_ptr() % 16 else x
 

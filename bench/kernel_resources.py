@@ -143,7 +143,8 @@ def compile_kernels(
 
     q = torch.zeros(8, 2 * group, head_dim, dtype=dtype, requires_grad=True)
     k = torch.zeros(8, 2, head_dim, dtype=dtype)
-    with emulator.compile_only(arch), mock.patch.object(CachedKernel, "launch", record):
+    uncached = mock.patch.multiple(CachedKernel, launch=record, takes_addresses=lambda *_: False)
+    with emulator.compile_only(arch), uncached:
         results = packattn.attention(q, k, k, [0, 8], backend="triton", **options)
         torch.autograd.backward(results, results)
     return binaries

@@ -5,6 +5,8 @@
 //   dq_accum   [head sets, Q tiles, 64 rows]    float32 dQ, without the scale
 #pragma once
 
+#include <algorithm>
+
 #include "common/arena.h"
 #include "common/work_split.cuh"
 
@@ -45,7 +47,10 @@ class BackwardWorkspace {
       accum_length_ = kLongDocument;
     }
     split.q = q;
-    split.max_chunks = ceil_div(kKvStreams, Divisor(params.kv_heads));
+    if (params.group.value >= kMinGroup) {
+      split.max_chunks =
+          std::min(ceil_div(kKvStreams, Divisor(params.kv_heads)), params.group.value);
+    }
     split.min_chunk_tiles = Divisor(ceil_div(kMinChunkSteps, Divisor(q.head_sets)));
     split.block_n = Divisor(block_n);
     split.dkv_lengths = kEveryLength;
@@ -103,9 +108,10 @@ class BackwardWorkspace {
   }
 
  private:
-  // Chunks make up for a lack of KV heads, to this many. Each costs traffic, so a chunk has at
-  // least `kMinChunkSteps` steps of the mainloop.
-  static constexpr int kKvStreams = 8, kMinChunkSteps = 3;
+  // Chunks make up for a lack of KV heads, to this many. Each costs traffic, so there is at most
+  // one for every `kMinChunkSteps` steps of the mainloop. Each costs memory too, which only a group
+  // can justify: without one, partials would be several times the size of all the gradients.
+  static constexpr int kKvStreams = 8, kMinChunkSteps = 3, kMinGroup = 3;
 
   // Each long document gets one spare tile, for its partial end.
   __host__ PACKATTN_DEVICE int first_accum_tile(uint32_t offset) const {

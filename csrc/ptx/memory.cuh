@@ -54,7 +54,13 @@ PACKATTN_DEVICE void store_shared_16(uint32_t address, uint4 x) {
                "r"(x.z), "r"(x.w));
 }
 
-// The four global accesses take a predicate, so that a document's end costs no divergent branch.
+PACKATTN_DEVICE float load_global_4(const float* address) {
+  float x;
+  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(x) : "l"(address));
+  return x;
+}
+
+// These four global accesses take a predicate, so that a document's end costs no divergent branch.
 PACKATTN_DEVICE float load_global_4(const float* address, bool predicate, float otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
                : "+f"(otherwise)

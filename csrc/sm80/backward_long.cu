@@ -64,7 +64,7 @@ class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
     const VisibleFrags visible = kUnmasked
                                      ? VisibleFrags::unmasked()
                                      : map.row(this->warp_in_group(), this->warpgroup() * kFragsN);
-    if (!kPrefetchStats) stats = stats_of(row);
+    if (!kPrefetchStats) stats = kUnmasked ? stats_of_whole_tile(row) : stats_of(row);
     ptx::cp_async_wait<0>();
     ptx::barrier(this->warp_);
     if (visible.count) {
@@ -80,6 +80,16 @@ class LongBackwardBlock : DkvMainloop<kElement, kHeadDim, kWarpgroups> {
     const SegmentRows<kHeadDim> rows = this->fresh_rows();
     return {load_stat<&RowStats::lse>(this->workspace_, rows, this->own_row(row), INFINITY),
             load_delta(this->workspace_, rows, this->own_row(row))};
+  }
+
+  PACKATTN_DEVICE LseAndDelta stats_of_whole_tile(int row) const {
+    const SegmentRows<kHeadDim> rows = this->fresh_rows();
+    const RowStats* const x =
+        this->workspace_.stats(this->params_, rows.kv_head, rows.segment.offset) +
+        (this->own_row(row) + AccFragment::row(0));
+    using ptx::load_global_4;
+    return {{load_global_4(&x[0].lse), load_global_4(&x[8].lse)},
+            {load_global_4(&x[0].delta), load_global_4(&x[8].delta)}};
   }
 
   template <int kCount>

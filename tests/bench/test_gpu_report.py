@@ -259,6 +259,7 @@ def test_few_compiles_come_before_the_first_table(monkeypatch):
         assert [len(share) for share in processes.divide(name, cases, isolate=True)] == [3, 3]
 
     compiles = set()
+    monkeypatch.setattr("packattn.backends.triton.launch.has_hooks", lambda: True)  # cache nothing
     monkeypatch.setattr(
         triton.JITFunction, "_do_compile", lambda kernel, key, *_: compiles.add((id(kernel), key))
     )

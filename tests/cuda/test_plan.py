@@ -26,7 +26,7 @@ def test_chunks_visit_every_pair_once(target, heads, kv_heads, window):
 @emulated
 def test_the_order_of_work_changes_no_bit(target, monkeypatch):
     """On one SM the pack has many waves, so no heads take turns and no long document waits."""
-    config, layout = target.config(heads=4, kv_heads=2), Layout.from_lengths([150, 780, 9, 70])
+    config, layout = target.config(heads=6, kv_heads=2), Layout.from_lengths([150, 780, 9, 70])
     inputs = config.inputs(1020)
     few_waves = config.run(inputs, layout)
     small = devices.driver.describe(config.device)._replace(multiprocessors=1)

@@ -34,7 +34,7 @@ def test_every_kernel_with_sinks(target, dtype, head_dim, softcap):
 
 @pytest.mark.parametrize(("head_dim", "softcap"), [(64, 0), (64, 1.5), (96, 0)])
 def test_a_long_document_that_need_not_be_deterministic(target, head_dim, softcap):
-    config = target.config(head_dim=head_dim)
+    config = target.config(head_dim=head_dim, heads=3)
     run(config, LONG, softcap=softcap, sinks=sinks_for(config), deterministic=False)
 
 

@@ -51,7 +51,7 @@ def test_sm_90_runs_the_wgmma_kernels(hopper):
     assert kernels(hopper) == ["plan", "forward", "preprocess", "backward"]
     assert all("sm90" in launch.name for launch in hopper.launches if launch.tensor_flops)
     hopper.launches.clear()
-    config = HOPPER.config()
+    config = HOPPER.config(heads=3)
     config.run(config.inputs(800), [0, 800], deterministic=False)
     assert kernels(hopper)[2:] == ["preprocess", "backward", "sum_partials", "postprocess"]
 

@@ -63,6 +63,7 @@ def clashes(monkeypatch):
         found[kernel, key].add(str(specialisation))
 
     monkeypatch.setattr(CachedKernel, "launch", record)
+    monkeypatch.setattr(CachedKernel, "takes_addresses", lambda *_: False)
     q, k = (torch.zeros(TOKENS, heads, 64, dtype=torch.bfloat16) for heads in (HEADS, 1))
     samples = [{}, *itertools.chain(*SAMPLES.values())]
     with emulator.compile_only("sm_80"):

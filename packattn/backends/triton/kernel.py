@@ -24,8 +24,12 @@ class CachedKernel:
             "num_stages": tile.num_stages,
             "enable_fp_fusion": True,  # Triton 3.9 warns if this is not given
         }
-        self.launchers: dict[Hashable, Launcher] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
         self._loaded: list[Any] = []  # Triton unloads a compiled kernel that nothing refers to
+
+    def takes_addresses(self, key: Hashable | None) -> bool:
+        """Whether `launch` can do without tensors, from which Triton would infer types."""
+        return key in self._launchers
 
     def launch(
         self, programs: int, key: Hashable | None, stream: object, arguments: tuple[object, ...]
@@ -34,10 +38,10 @@ class CachedKernel:
 
         `stream` is the current one, and the last of `arguments` is `self.config`.
         """
-        if (launcher := self.launchers.get(key)) is not None:
+        if (launcher := self._launchers.get(key)) is not None:
             launcher(programs, stream, arguments)
             return
         compiled = self.function[(programs,)](*arguments, **self.options)
         if key is not None:
-            self.launchers[key] = launcher_for(compiled)
+            self._launchers[key] = launcher_for(compiled)
             self._loaded.append(compiled)

@@ -40,7 +40,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     varlen, scoring = _varlen_params(call), _score_params(call)
     key = _specialisation_key(setup, device, varlen, scoring, None)
     arguments: tuple[object, ...] = q, k, v, out, lse, varlen, scoring
-    if key in setup.grids[-1].kernel.launchers:
+    if setup.grids[-1].kernel.takes_addresses(key):
         arguments = at_q, at_k, at_v, out.data_ptr(), lse.data_ptr(), _addresses(varlen), scoring
     stream = key and driver.active.get_current_stream(device.index)
     with gpu.driver.select(device):
@@ -71,7 +71,7 @@ def backward(
     key = _specialisation_key(setup, device, varlen, scoring, d_lse)
     for_delta: tuple[object, ...]
     arguments: tuple[object, ...]
-    if key in setup.grids[-1].kernel.launchers:
+    if setup.grids[-1].kernel.takes_addresses(key):
         for_delta = at_d_out, at_out, lse.data_ptr(), d_lse, workspace.data_ptr()
         results = dq.data_ptr(), dk.data_ptr(), dv.data_ptr()
         arguments = at_q, at_k, at_v, *for_delta, *results, dsinks, _addresses(varlen), scoring

@@ -37,7 +37,7 @@ class VectorSum {
 }  // namespace
 
 template <Element kElement>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     sum_partials_kernel(const BackwardParams params, const BackwardWorkspace workspace) {
   const int row_bytes = params.kv_heads * params.head_dim * kElementBytes;
   const auto chunks_that_see = [&](int length, int key) {

@@ -5,10 +5,8 @@
 // A document runs one KV head after another, so that what is in flight fits in L2. But the launch
 // should also end on small work tiles, and there are two ways to that. No bit depends on either.
 //   waiting   A document's query work tiles are sorted apart from its dK/dV work tiles. They read
-//   its
-//             tensors again, so only the documents at the end wait, which are still in L2.
-//   turns     The KV heads take turns, so that the last one's heaviest work tile does not start
-//   late.
+//             its tensors again, so only the documents at the end wait, which are still in L2.
+//   turns     The KV heads take turns, so the last one's heaviest work tile does not start late.
 // A pack of only a few waves trades more of its DRAM traffic for balance.
 #pragma once
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from packattn import ops, prefixes, repeats
+from packattn import ops, repeats
 from packattn.arguments import apply_autocast, build_call, check_rank
 from packattn.backends import BACKENDS
 from packattn.backends.call import Call, SupportedOptions
-from packattn.layout import Boundaries, Layout, segments_of
+from packattn.layout import Boundaries, Layout
 from packattn.reference import dense_attention
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ BACKEND_NAMES = ("auto", *BACKENDS, "reference")
 
 _REFERENCE_SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
-    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic", "tree",
 )  # fmt: skip
 
 
@@ -90,7 +90,8 @@ def attention(
             a list or an integer tensor. Tokens past the last offset are padding.
         cu_seqlens_k: The keys' boundaries, if they differ from the queries'. Masks then align
             bottom-right: a document's last query has the position of its last key.
-        causal: Masks the keys after each query, whatever `window` says.
+        causal: Masks the keys after each query, whatever `window` says. In a tree, it leaves the
+            bidirectional segments to `window`.
         scale: The softmax scale, which multiplies QK^T. The default is `head_dim ** -0.5`.
         window: `(left, right)`: how many keys a query sees on each side of itself; -1 is all.
         softcap: Turns each score `s` into `softcap * tanh(s / softcap)`.
@@ -166,25 +167,19 @@ def run(
     It also reads `[batch, row_length, heads, head_dim]` in place, with offsets into all its tokens.
     """
     if not (isinstance(cu_seqlens, Layout) and ops.is_eager(q)):
-        return _dispatch(build_call(q, k, v, cu_seqlens, **keywords), cu_seqlens)
+        return _dispatch(build_call(q, k, v, cu_seqlens, **keywords))
     q, k, v = apply_autocast(q, k, v)
     key = repeats.signature(q, k, v, keywords)
     if (results := repeats.attend(q, k, v, cu_seqlens, key)) is None:
         call = build_call(q, k, v, cu_seqlens, **keywords)
-        results = _dispatch(call, cu_seqlens)
+        results = _dispatch(call)
         repeats.remember(call, cu_seqlens, key, keywords)
     return results
 
 
-def _dispatch(call: Call, cu_seqlens: Boundaries) -> tuple[Tensor, Tensor]:
+def _dispatch(call: Call) -> tuple[Tensor, Tensor]:
     check_backend(call.backend)
-    shared = segments_of(cu_seqlens).prefixes if isinstance(cu_seqlens, Layout) else None
-    if shared is None:
-        return dense(call) if call.backend == "reference" else ops.attend(call)
-    call = prefixes.self_attention_call(call, shared)
-    if call.backend == "reference":
-        return dense(call, shared.parents.to(call.q.device))
-    return prefixes.attend(call, shared)
+    return dense(call) if call.backend == "reference" else ops.attend(call)
 
 
 def check_backend(backend: str) -> None:
@@ -192,9 +187,7 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend must be one of {BACKEND_NAMES}, got {backend!r}")
 
 
-def dense(
-    call: Call, parents: Tensor | None = None, precise: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
+def dense(call: Call, precise: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """`call` on the dense reference, computed in the dtype `precise`."""
     if reason := _REFERENCE_SUPPORTS.why_refused(call):
         raise ValueError(f"backend='reference' cannot run this call: {reason}")
@@ -206,6 +199,6 @@ def dense(
             q, k, v, q_segments, kv_segments, scale=call.scale,
             window=(call.window_left, call.window_right), softcap=call.softcap,
             alibi_slopes=call.alibi_slopes, sinks=call.sinks, dropout_p=call.dropout_p,
-            parents=parents, precise=precise,
+            tree=call.tree, precise=precise,
         )  # fmt: skip
     return out.view(*call.q.shape[:-1], v.shape[-1]), lse

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from packattn import ops
+from packattn import tree as trees
 from packattn.backends import dropout
 from packattn.backends.call import Call
 from packattn.backends.protocol import token_count
 from packattn.layout import Boundaries, Layout, segments_of
-from packattn.offsets import MAX_TOKENS, as_offsets_tensor
+from packattn.offsets import MAX_TOKENS, as_offsets_tensor, require
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -41,10 +42,16 @@ def build_call(
     head_dim = _check_inputs(q, k, v, cu_seqlens_k is not None)
     q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
     kv_offsets = seqused_k = None
+    if (tree := _tree_of(cu_seqlens)) is not None:
+        if not causal:
+            raise ValueError(
+                "shared prefixes and trees need causal=True: a prefix that sees its response "
+                "cannot be shared. Layout.from_tree can make single segments bidirectional"
+            )
+        tree = tree.to(q.device)
     if cu_seqlens_k is not None:
-        for boundaries in cu_seqlens, cu_seqlens_k:
-            if isinstance(boundaries, Layout) and segments_of(boundaries).prefixes is not None:
-                raise ValueError("cu_seqlens_k cannot be used with shared prefixes")
+        if tree is not None or _tree_of(cu_seqlens_k) is not None:
+            raise ValueError("cu_seqlens_k cannot be used with shared prefixes or a tree")
         kv_offsets, seqused_k = _segments(cu_seqlens_k, k, "cu_seqlens_k")
         if kv_offsets.shape != q_offsets.shape:
             raise ValueError(
@@ -53,10 +60,7 @@ def build_call(
             )
 
     if alibi_slopes is not None:
-        shapes = [(q.shape[-2],), (q_offsets.shape[0] - 1, q.shape[-2])]
-        alibi_slopes = _per_head(alibi_slopes, q, "alibi_slopes", shapes)
-        if alibi_slopes.requires_grad:
-            raise ValueError("alibi_slopes gets no gradient, so it must not require one; detach it")
+        alibi_slopes = _slopes(alibi_slopes, q, q_offsets.shape[0] - 1, tree)
     if sinks is not None:
         sinks = _per_head(sinks, q, "sinks", [(q.shape[-2],)])
     scale = head_dim**-0.5 if scale is None else _number(scale, "scale")
@@ -72,10 +76,12 @@ def build_call(
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
         seed = dropout.draw_seed(q.device) if dropout_p else None
     left, right = (-1, -1) if window is None else _window(window)
+    if causal and tree is None:  # a tree says for each segment whether it is causal
+        right = 0
     # By position, which takes half the time. tests/api/test_option_record.py checks the order.
     return Call(
         q, k, v, q_offsets, seqused_q, kv_offsets, seqused_k, alibi_slopes, sinks, seed, scale,
-        left, 0 if causal else right, softcap, dropout_p, bool(deterministic), backend,
+        left, right, softcap, dropout_p, bool(deterministic), backend, tree,
     )  # fmt: skip
 
 
@@ -163,6 +169,28 @@ def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Ten
         if type(checked) is Tensor:  # a fake result has checked nothing
             segments.checked_sizes.add(size)
     return cu_seqlens, seqused
+
+
+def _tree_of(boundaries: Boundaries) -> Tensor | None:
+    return segments_of(boundaries).tree if isinstance(boundaries, Layout) else None
+
+
+def _slopes(slopes: Tensor, q: Tensor, segments: int, tree: Tensor | None) -> Tensor:
+    """`[heads]` or `[segments, heads]`. The user gives a tree one row, which its segments share."""
+    by_tree = tree is not None and isinstance(slopes, Tensor) and slopes.ndim == 2
+    documents, heads = slopes.shape[0] if by_tree else segments, q.shape[-2]
+    slopes = _per_head(slopes, q, "alibi_slopes", [(heads,), (documents, heads)])
+    if slopes.requires_grad:
+        raise ValueError("alibi_slopes gets no gradient, so it must not require one; detach it")
+    if tree is None or not by_tree:
+        return slopes
+    root = (tree[:, trees.PARENT] < 0).cumsum(0) - 1  # the last row's is the number of roots
+    require(
+        root[-1:] == documents,
+        "alibi_slopes must be [heads], or have a row for each root of the layout",
+        lambda _: f"it has {documents} for {int(root[-1])} roots",
+    )
+    return slopes[root[:-1]]
 
 
 def _per_head(values: Tensor, q: Tensor, name: str, shapes: list[tuple[int, ...]]) -> Tensor:

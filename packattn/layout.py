@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn import tree as trees
 from packattn.offsets import (
     MAX_TOKENS,
     as_integer_tensor,
@@ -27,26 +28,13 @@ from packattn.torch_private import register_pytree
 DeviceLike: TypeAlias = "torch.device | str | int"
 
 
-class Prefixes(NamedTuple):
-    """Shared prefixes, as cross-attention from each group's responses to its prefix."""
-
-    queries: Layout  # a group's responses, taken as one document
-    keys: Layout  # its prefix, in the same segment
-    parents: Tensor  # int64 [segments]: the segment of each response's prefix, and -1 for a prefix
-    longest: int  # the most tokens in a prefix and one of its responses
-
-    def parent_of(self, segment: Tensor) -> Tensor:
-        """-1 for a prefix, and for the padding after the last segment."""
-        return F.pad(self.parents, (0, 1), value=-1)[segment]
-
-
 class Segments(NamedTuple):
     """What a `Layout` holds. The tensors are its own, so nothing may write to them."""
 
     cu_seqlens: Tensor  # int32 [segments + 1]
     seqused: Tensor | None  # int32 [segments], 0 for padding; None if no segment is padding
     shape: tuple[int, ...] | None  # of the ids that it was built from
-    prefixes: Prefixes | None
+    tree: Tensor | None  # the table of tree.py; None if each segment is a document of its own
     checked_sizes: set[tuple[int, int]]  # each (tokens, row length) that it is known to fit
 
     def locate_tokens(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,6 +53,7 @@ class Layout:
 
     Tokens are divided into consecutive segments, each a document and any padding after it. Padding
     between documents gets a segment whose document is empty. Tokens past the last are padding too.
+    In a tree, a document is a path of several segments.
     """
 
     __slots__ = ("__weakref__", "_known_calls", "_segments")
@@ -74,7 +63,7 @@ class Layout:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
             "build a Layout with from_lengths, from_cu_seqlens, from_position_ids, "
-            "from_segment_ids or from_groups"
+            "from_segment_ids, from_groups or from_tree"
         )
 
     @classmethod
@@ -149,28 +138,43 @@ class Layout:
         """
         lengths: list[int] = []
         parents: list[int] = []
-        queries, keys = [0], [0]  # each group has an empty segment, then one that attends
-        seqused: list[tuple[int, int]] = []
-        longest = 0
         for index, group in enumerate(groups):
             prefix, responses = _as_group(group, f"groups[{index}]")
-            start, total = keys[-1], sum(responses)
             parents += [-1, *[len(lengths)] * len(responses)]
             lengths += [prefix, *responses]
-            queries += [start + prefix, start + prefix + total]
-            keys += [start, start + prefix + total]
-            seqused += [(0, 0), (total, prefix)]
-            longest = max(longest, prefix + max(responses, default=0))
-        own = cls.from_lengths(lengths)
-        with torch.inference_mode(False), torch.device("cpu"):
-            seqused_q, seqused_k = torch.tensor(seqused).view(-1, 2).unbind(1)
-            prefixes = Prefixes(
-                build_layout(torch.tensor(queries), seqused_q),
-                build_layout(torch.tensor(keys), seqused_k),
-                torch.tensor(parents, dtype=torch.int64),
-                longest,
+        return _build_tree(lengths, parents, [0] * len(lengths))
+
+    @classmethod
+    def from_tree(
+        cls,
+        lengths: Iterable[int] | Tensor,
+        parents: Iterable[int] | Tensor,
+        *,
+        bidirectional: Iterable[bool] | Tensor | None = None,
+    ) -> Layout:
+        """Segments end to end, in depth-first order. Each path from a root is a document.
+
+        A token sees all of its segment's ancestors, and its own segment causally. Positions count
+        along the path. The layout is built on the host, so tensors on a GPU take a sync.
+
+        Args:
+            lengths: The tokens of each segment, which may be 0. The layout is on their device.
+            parents: For each segment an earlier one, or -1 if it is a root.
+            bidirectional: For each segment, whether its tokens see all of it.
+        """
+        given = as_integer_tensor(lengths, "lengths")
+        counts = _per_segment(given, "lengths")
+        parents = _per_segment(as_integer_tensor(parents, "parents"), "parents", len(counts))
+        flags = [0] * len(counts)
+        if bidirectional is not None:
+            marks = as_integer_tensor(bidirectional, "bidirectional", allow_bool=True).cpu()
+            flags = _per_segment(marks, "bidirectional", len(counts))
+            require(
+                (marks == 0) | (marks == 1),
+                "bidirectional must hold a bool for each segment",
+                lambda i: f"bidirectional[{i}] is {flags[i]}",
             )
-        return _assemble(own._segments.cu_seqlens, None, None, prefixes, set())
+        return _build_tree(counts, parents, flags).to(given.device)
 
     @property
     def cu_seqlens(self) -> Tensor:
@@ -178,10 +182,10 @@ class Layout:
 
         Code that sees only these takes padding between documents for a document of its own.
         """
-        if self._segments.prefixes is not None:
+        if self._segments.tree is not None:
             raise ValueError(
-                "offsets cannot express shared prefixes, so this layout has no cu_seqlens; "
-                "pass the Layout itself"
+                "offsets cannot express shared prefixes or a tree, so this layout has no "
+                "cu_seqlens; pass the Layout itself"
             )
         return self._segments.cu_seqlens.clone()
 
@@ -208,25 +212,24 @@ class Layout:
         else:
             shape = segments.shape or (int(segments.cu_seqlens[-1]),)
         segment, position, real = segments.locate_tokens(torch.Size(shape).numel())
-        if segments.prefixes is not None:
-            lengths = F.pad(segments.cu_seqlens.diff(), (0, 1))
-            position += lengths[segments.prefixes.parent_of(segment)]
+        if segments.tree is not None:
+            position += segments.tree[segment, trees.POSITION]
         return (position * real).view(shape)
 
     def target_indices(self) -> tuple[Tensor, Tensor]:
         """`(sources, targets)`: the logits at `sources[i]` predict the token at `targets[i]`.
 
-        Every token but a document's first is a target. With shared prefixes, a prefix's last token
-        is the source for the first token of each response. On a GPU this syncs.
+        Every token but a document's first is a target. In a tree, a segment's last token is the
+        source for the first token of each child. On a GPU this syncs.
         """
         segments = self._segments
         tokens = int(segments.cu_seqlens[-1])
         targets = self.position_ids(tokens).nonzero()[:, 0]
-        if segments.prefixes is None:
+        if segments.tree is None:
             return targets - 1, targets
-        segment, position, _ = segments.locate_tokens(tokens)
-        prefix_stop = segments.cu_seqlens[segments.prefixes.parent_of(segment[targets]) + 1]
-        return torch.where(position[targets] == 0, prefix_stop, targets) - 1, targets
+        rows = segments.tree[segments.locate_tokens(tokens)[0][targets]]
+        parent_stop = segments.cu_seqlens[rows[:, trees.RUN_PARENT] + 1]
+        return torch.where(targets == rows[:, trees.RUN_START], parent_stop, targets) - 1, targets
 
     def to(self, device: DeviceLike, *, non_blocking: bool = False) -> Layout:
         # A copy to the host must land before anyone reads it.
@@ -244,28 +247,29 @@ class Layout:
         check_offsets(on_host.cu_seqlens, on_host.seqused, limit, limit, "cu_seqlens")
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Layout:
-        cu_seqlens, seqused, shape, prefixes, checked_sizes = self._segments
+        cu_seqlens, seqused, shape, tree, checked_sizes = self._segments
         with torch.inference_mode(False):
             moved = move(cu_seqlens)
             if moved is cu_seqlens:
                 return self
             seqused = None if seqused is None else move(seqused)
-            if prefixes is not None:
-                queries, keys, parents, longest = prefixes
-                prefixes = Prefixes(queries._moved(move), keys._moved(move), move(parents), longest)
-        return _assemble(moved, seqused, shape, prefixes, set(checked_sizes))
+            tree = None if tree is None else move(tree)
+        return _wrap(Segments(moved, seqused, shape, tree, set(checked_sizes)))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Layout is immutable; build a new one")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _assemble, tuple(self._segments._replace(checked_sizes=set()))
+        if (tree := self._segments.tree) is None:
+            return _assemble, tuple(self._segments._replace(checked_sizes=set()))
+        given = tree[:-1, trees.PARENT].clone(), tree[:-1, trees.BIDIRECTIONAL].clone()
+        return _assemble_tree, (self.lengths, *given)
 
     def __repr__(self) -> str:
         segments = self._segments
         count = len(segments.cu_seqlens) - 1
-        if segments.prefixes is not None:
-            return f"Layout({count} prefixes and responses, device='{self.device}')"
+        if segments.tree is not None:
+            return f"Layout({count} segments in trees, device='{self.device}')"
         if self.device.type != "cpu" or count > 16:
             return f"Layout({count} segments, device='{self.device}')"
         lengths = "" if segments.seqused is None else f", lengths={segments.seqused.tolist()}"
@@ -293,16 +297,41 @@ def build_layout(
         cu_seqlens = cu_seqlens.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
         seqused = None if seqused is None else seqused.to(torch.int32, copy=True).contiguous()
     if shape is None:
-        return _assemble(cu_seqlens, seqused, None, None, set())
+        return _wrap(Segments(cu_seqlens, seqused, None, None, set()))
     tokens = shape.numel()
     checked_sizes = {(tokens, tokens), (tokens, shape[-1])}
-    return _assemble(cu_seqlens, seqused, tuple(shape), None, checked_sizes)
+    return _wrap(Segments(cu_seqlens, seqused, tuple(shape), None, checked_sizes))
 
 
 def with_offsets(layout: Layout, cu_seqlens: Tensor) -> Layout:
     """`layout`, on a copy of its offsets."""
-    _, seqused, shape, prefixes, _ = layout._segments
-    return _assemble(cu_seqlens, seqused, shape, prefixes, set())
+    _, seqused, shape, tree, _ = layout._segments
+    return _wrap(Segments(cu_seqlens, seqused, shape, tree, set()))
+
+
+def _build_tree(lengths: list[int], parents: list[int], bidirectional: list[int]) -> Layout:
+    cu_seqlens = Layout.from_lengths(lengths)._segments.cu_seqlens
+    table = trees.build_table(lengths, parents, bidirectional)
+    return _wrap(Segments(cu_seqlens, None, None, table, set()))
+
+
+def _wrap(segments: Segments) -> Layout:
+    layout = object.__new__(Layout)
+    object.__setattr__(layout, "_segments", segments)
+    object.__setattr__(layout, "_known_calls", {})
+    return layout
+
+
+# Pickles name the next three, so they stay, with their arguments in order.
+
+
+class Prefixes(NamedTuple):
+    """How version 1 stored `from_groups`."""
+
+    queries: Layout
+    keys: Layout
+    parents: Tensor
+    longest: int
 
 
 def _assemble(
@@ -312,12 +341,15 @@ def _assemble(
     prefixes: Prefixes | None,
     checked_sizes: set[tuple[int, int]],
 ) -> Layout:
-    """Pickles name this function and `Prefixes`, so both stay, with their arguments in order."""
-    layout = object.__new__(Layout)
-    segments = Segments(cu_seqlens, seqused, shape, prefixes, checked_sizes)
-    object.__setattr__(layout, "_segments", segments)
-    object.__setattr__(layout, "_known_calls", {})
-    return layout
+    """Version 1."""
+    if prefixes is not None:
+        return Layout.from_tree(cu_seqlens.diff(), prefixes.parents)
+    return _wrap(Segments(cu_seqlens, seqused, shape, None, checked_sizes))
+
+
+def _assemble_tree(lengths: Tensor, parents: Tensor, bidirectional: Tensor) -> Layout:
+    """Version 2, for trees. The table is not stored, so that its columns are free to change."""
+    return Layout.from_tree(lengths, parents, bidirectional=bidirectional)
 
 
 # FSDP flattens and rebuilds each layer's arguments, which must not cost a check of the offsets.
@@ -325,20 +357,22 @@ _flattened: WeakValueDictionary[int, Layout] = WeakValueDictionary()
 
 
 def _flatten(layout: Layout) -> list[Any]:
-    cu_seqlens, seqused, shape, prefixes, _ = layout._segments
+    cu_seqlens, seqused, shape, tree, _ = layout._segments
     if not torch.compiler.is_compiling():
         _flattened[id(cu_seqlens)] = layout
-    return [cu_seqlens, seqused, shape, None if prefixes is None else tuple(prefixes)]
+    return [cu_seqlens, seqused, shape, tree]
 
 
-def _unflatten(cu_seqlens: Any, seqused: Any, shape: Any, prefixes: Any) -> Layout:
+def _unflatten(cu_seqlens: Any, seqused: Any, shape: Any, tree: Any) -> Layout:
     origin = None if torch.compiler.is_compiling() else _flattened.get(id(cu_seqlens))
-    shared = Prefixes(*prefixes) if isinstance(prefixes, tuple) else prefixes
-    if origin is None or origin._segments.seqused is not seqused:
-        return _assemble(cu_seqlens, seqused, shape, shared, set())
-    layout = _assemble(cu_seqlens, seqused, shape, shared, origin._segments.checked_sizes)
-    if shared is None:
-        object.__setattr__(layout, "_known_calls", origin._known_calls)
+    if (
+        origin is None
+        or origin._segments.seqused is not seqused
+        or origin._segments.tree is not tree
+    ):
+        return _wrap(Segments(cu_seqlens, seqused, shape, tree, set()))
+    layout = _wrap(Segments(cu_seqlens, seqused, shape, tree, origin._segments.checked_sizes))
+    object.__setattr__(layout, "_known_calls", origin._known_calls)
     return layout
 
 
@@ -356,6 +390,16 @@ def _as_group(group: Any, name: str) -> tuple[int, list[int]]:
     if min(lengths) < 0:
         raise ValueError(f"{name} must not hold a negative length, got {group!r}")
     return lengths[0], lengths[1:]
+
+
+def _per_segment(values: Tensor, name: str, segments: int | None = None) -> list[int]:
+    if values.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {list(values.shape)}")
+    if segments is not None and len(values) != segments:
+        raise ValueError(
+            f"{name} must have as many entries as lengths, {segments}, got {len(values)}"
+        )
+    return values.long().tolist()
 
 
 def _as_ids(ids: Any, name: str, allow_bool: bool = False) -> Tensor:

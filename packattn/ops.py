@@ -152,7 +152,7 @@ class _CallSaver:
 
 
 # No caller can overwrite these, so an eager call spares them autograd's version checks.
-_OWN_TENSORS = {"cu_seqlens_q", "seqused_q", "cu_seqlens_k", "seqused_k", "dropout_seed"}
+_OWN_TENSORS = {"cu_seqlens_q", "seqused_q", "cu_seqlens_k", "seqused_k", "dropout_seed", "tree"}
 _eager_saver = _CallSaver(name for name in schema.TENSOR_FIELDS if name not in _OWN_TENSORS)
 _op_saver = _CallSaver(schema.TENSOR_FIELDS)
 

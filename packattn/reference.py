@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn.tree import BIDIRECTIONAL, PARENT
+
 
 class _TokenLabels(NamedTuple):
     segment: Tensor
@@ -32,26 +34,26 @@ def dense_attention(
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
     dropout_p: float,
-    parents: Tensor | None = None,  # [segments]: the prefix that each one sees, or -1
+    tree: Tensor | None = None,  # only what the user gave is read: parents, and the flags
     precise: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, computed in `precise`: by default float32, or float64 for float64."""
     queries = _label(*q_segments, q.shape[0])
     keys = _label(*kv_segments, k.shape[0])
     ahead = keys.from_end[None, :] - queries.from_end[:, None]  # documents align at their ends
-    mask = (
-        (queries.segment[:, None] == keys.segment[None, :])
-        & queries.real[:, None]
-        & keys.real[None, :]
-    )
+    mask = queries.segment[:, None] == keys.segment[None, :]
+    if tree is not None:
+        # Within a segment nothing changes. Between two, their ends lie a stretch of path apart.
+        on_path = _on_path(tree[:, PARENT])
+        ends = (on_path * F.pad(q_segments[0].diff(), (0, 1))).sum(1)
+        ahead = ahead + ends[None, keys.segment] - ends[queries.segment, None]
+        is_bidirectional = tree[queries.segment, BIDIRECTIONAL, None] != 0
+        mask = on_path[queries.segment][:, keys.segment] & (is_bidirectional | (ahead <= 0))
+    mask = mask & queries.real[:, None] & keys.real[None, :]
     if window[0] >= 0:
         mask = mask & (ahead >= -window[0])
     if window[1] >= 0:
         mask = mask & (ahead <= window[1])
-    if parents is not None:
-        mask = mask | (
-            F.pad(parents, (0, 1), value=-1)[queries.segment, None] == keys.segment[None, :]
-        )
     sees_no_key = ~mask.any(1)
 
     dtype, group = q.dtype, q.shape[1] // k.shape[1]
@@ -78,6 +80,17 @@ def dense_attention(
     p = F.dropout(scores.softmax(2)[:, :, :-1], dropout_p)
     out = torch.einsum("hqk,khd->qhd", p, v)
     return out.to(dtype).contiguous(), scores.logsumexp(2).masked_fill(sees_no_key, -torch.inf)
+
+
+def _on_path(parents: Tensor) -> Tensor:
+    """Entry `[i, j]` is whether segment `j` is `i` or one of its ancestors.
+
+    In depth-first order, the subtree of `j` lasts until some segment's parent comes before `j`.
+    """
+    i = torch.arange(len(parents), device=parents.device)[:, None]
+    j = i.T
+    has_ended = ((i > j) & (parents[:, None] < j)).cumsum(0) > 0
+    return (i >= j) & ~has_ended
 
 
 def _label(cu_seqlens: Tensor, seqused: Tensor | None, tokens: int) -> _TokenLabels:

@@ -46,9 +46,10 @@ def remember(call: Call, layout: Layout, key: Hashable, keywords: Mapping[str, o
     tensors = (x for x in fields if isinstance(x, Tensor))
     if (
         len(known) < _MOST_KNOWN
-        and segments.prefixes is None
         and call.backend != "reference"
-        and all(x is segments.cu_seqlens or x is segments.seqused for x in tensors)
+        and all(
+            x is segments.cu_seqlens or x is segments.seqused or x is segments.tree for x in tensors
+        )
         and all(map(_is_plain, keywords.values()))
     ):
         known[key] = ops.backend_for(call), fields

@@ -35,9 +35,16 @@ def check(config: BackendConfig, layout: Boundaries, tokens: int, **options: Any
 
 def compare(results: Results, inputs: Inputs, layout: Boundaries, **options: Any) -> None:
     """Against float64 on the CPU. Raises `Mismatch`. The options are those of `attention`."""
-    exact = dense(inputs, layout, torch.float64, **options)
+    compare_with(partial(dense, inputs, layout, **options), results, inputs)
+
+
+def compare_with(
+    reference: Callable[[torch.dtype], Results], results: Results, inputs: Inputs
+) -> None:
+    """Against any `reference`, which computes in the dtype that it is given."""
+    exact = reference(torch.float64)
     lse = exact.pop("lse")
-    _require_accurate(results, exact, inputs, partial(dense, inputs, layout, **options))
+    _require_accurate(results, exact, inputs, reference)
     require_close("lse", results["lse"], lse, _FLOAT32_TOLERANCE * _size(lse))
 
 

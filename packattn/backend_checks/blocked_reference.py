@@ -15,7 +15,8 @@ from packattn import api
 from packattn.arguments import build_call
 from packattn.backend_checks.config import Inputs, Results, differentiate
 from packattn.backends.call import Call
-from packattn.layout import Boundaries, Layout, segments_of
+from packattn.layout import Boundaries
+from packattn.tree import BIDIRECTIONAL, PARENT
 
 _CPU = torch.device("cpu")
 _SCORES_PER_BLOCK, _SCORES_PER_BLOCK_ON_A_GPU = 1 << 23, 1 << 27  # over all heads
@@ -30,8 +31,6 @@ def dense(
     **options: Any,
 ) -> Results:
     """The reference on `device`, with each step of a block in `dtype`."""
-    prefixes = segments_of(layout).prefixes if isinstance(layout, Layout) else None
-    parents = None if prefixes is None else prefixes.parents.to(device)
     options = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in options.items()}
     q, k, v, d_out, d_lse = inputs.map(lambda x: x.detach().to(device))
     call = build_call(q, k, v, layout, **options)
@@ -47,12 +46,12 @@ def dense(
     }
     if sinks is not None:
         results["dsinks"] = zeros(sinks.shape)
-    for queries, keys in _blocks(call, parents):
+    for queries, keys in _blocks(call):
         block = Inputs(
             q[queries], k[keys], v[keys], d_out[queries],
             d_lse=None if d_lse is None else d_lse[:, queries].to(device, dtype),
         ).map(lambda x: x.to(dtype))  # fmt: skip
-        attend = partial(_attend, _shifted(call, queries, keys), parents)
+        attend = partial(_attend, _shifted(call, queries, keys))
         found = differentiate(attend, block, sinks)
         results["out"][queries], results["dq"][queries] = found["out"], found["dq"]
         results["lse"][:, queries] = found["lse"]
@@ -63,24 +62,27 @@ def dense(
     return results
 
 
-def _blocks(call: Call, parents: Tensor | None) -> Iterator[tuple[slice, slice]]:
+def _blocks(call: Call) -> Iterator[tuple[slice, slice]]:
     """Queries, and all the keys that they can see: several short segments, or part of one."""
     scores = _SCORES_PER_BLOCK_ON_A_GPU if call.q.is_cuda else _SCORES_PER_BLOCK
     scores //= call.q.shape[1]  # for each head
     shared_queries = math.isqrt(scores) // 2  # short segments share a block, up to this many
     q_offsets = call.cu_seqlens_q.tolist()
     kv_offsets = q_offsets if call.cu_seqlens_k is None else call.cu_seqlens_k.tolist()
-    parent_of = [] if parents is None else parents.tolist()
-    causal_self_attention = call.cu_seqlens_k is None and call.window_right == 0
+    is_causal = call.cu_seqlens_k is None and call.window_right == 0
+    roots = list(range(len(q_offsets)))
+    if call.tree is not None:
+        is_causal |= not call.tree[:, BIDIRECTIONAL].any()
+        for segment, parent in enumerate(call.tree[:, PARENT].tolist()):
+            roots[segment] = segment if parent < 0 else roots[parent]
     start = 0
     while start < q_offsets[-1]:
         first = bisect_right(q_offsets, start) - 1  # the block has segments first:last
         last = max(bisect_right(q_offsets, start + shared_queries) - 1, first + 1)
-        earliest = min([first, *(parent for parent in parent_of[first:last] if parent >= 0)])
-        kv_start, kv_stop = kv_offsets[earliest], kv_offsets[last]
+        kv_start, kv_stop = kv_offsets[roots[first]], kv_offsets[last]
         most_queries = scores // max(kv_stop - kv_start, 1)
         stop = min(start + max(most_queries, 1), q_offsets[last])
-        yield slice(start, stop), slice(kv_start, stop if causal_self_attention else kv_stop)
+        yield slice(start, stop), slice(kv_start, stop if is_causal else kv_stop)
         start = stop
 
 
@@ -97,6 +99,6 @@ def _shifted(call: Call, queries: slice, keys: slice) -> Call:
 
 
 def _attend(
-    call: Call, parents: Tensor | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    return api.dense(call._replace(q=q, k=k, v=v, sinks=sinks), parents, q.dtype)
+    return api.dense(call._replace(q=q, k=k, v=v, sinks=sinks), q.dtype)

@@ -25,6 +25,10 @@ class Call(NamedTuple):
 
     Masks align bottom-right: query `i` of a document with `m` queries and `n` keys has position
     `p = i + n - m`, and sees the keys `p - window_left <= j <= p + window_right`.
+
+    With `tree`, a query's keys are its segment's ancestors and then the segment itself, and
+    positions count along that path. `window_right` then holds in bidirectional segments, and is 0
+    in the others. Segments have no padding, and there is no `cu_seqlens_k`. A tree may span rows.
     """
 
     q: Tensor
@@ -44,6 +48,7 @@ class Call(NamedTuple):
     dropout_p: float = 0.0
     deterministic: bool = True
     backend: str = "auto"  # the name that was asked for
+    tree: Tensor | None = None  # contiguous; packattn/tree.py has its columns
     # New options go here, last: exported programs hold the order of the fields above.
 
 
@@ -53,7 +58,11 @@ OPTIONS = {name: off for name, off in Call._field_defaults.items() if name != "b
 # The inputs that get a gradient, in the order that a backward returns them.
 DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
-_ARGUMENT_BEHIND = {"dropout_seed": "dropout_p"}  # so that a refusal names what the user passed
+# So that a refusal names what the user passed.
+_ARGUMENT_BEHIND = {
+    "dropout_seed": "dropout_p",
+    "tree": "a tree, as from_tree or from_groups gives",
+}
 
 
 class SupportedOptions:

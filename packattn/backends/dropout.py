@@ -28,7 +28,10 @@ def keep_gain(p: float) -> float:
 
 
 def kept(seed: Tensor, p: float, heads: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
-    """The keep mask. `tokens` count from the pack's start, and `keys` from the document's."""
+    """The keep mask. `tokens` count from the pack's start, and `keys` from the document's.
+
+    In a tree, `keys` count from the pack's start too.
+    """
     row = _mix((_mix(tokens ^ (seed & _WORD)) + heads) & _WORD)
     column = _mix(keys ^ (seed >> 32))
     return _mix(row ^ column) >> (32 - BITS) >= drop_below(p)

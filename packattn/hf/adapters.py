@@ -82,7 +82,7 @@ def _check_shadow(
 ) -> None:
     """Its second model gets only the mask and the positions, and its loss the labels as given."""
     own, given = documents.position_ids(*shape), arguments.get("position_ids")
-    plain = not (documents.shares_prefixes or documents.is_split)
+    plain = not (documents.is_tree or documents.is_split)
     if given is None or not plain or ((given != own) & documents.real_tokens(*shape)).any():
         raise refuse(
             model,

@@ -94,7 +94,8 @@ def _attend_documents(
     q: Tensor, k: Tensor, v: Tensor, mask: PackedMask, options: dict[str, Any]
 ) -> Tensor:
     layout, real = mask.documents.layout, mask.documents.real_indices
-    window = None if mask.window is None else (mask.window, mask.window)
+    # A causal model's window bounds only the left side, in a bidirectional segment too.
+    window = None if mask.window is None else (mask.window, -1 if mask.causal else mask.window)
     options = options | {"causal": mask.causal, "window": window}
     if mask.deterministic is not None:  # some models pass no keywords to their layers
         options["deterministic"] = mask.deterministic

@@ -30,7 +30,7 @@ def counted_tokens(
     model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
 ) -> Tensor:
     """The real tokens, as bool `[rows, length]`."""
-    if documents.shares_prefixes:
+    if documents.is_tree:
         warnings.warn(
             f"{type(model).__name__}'s load-balancing loss counts a shared prefix once, not once "
             "for each response. Repeat the prefix to count it for each",

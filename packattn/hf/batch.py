@@ -83,8 +83,8 @@ class BatchDocuments(NamedTuple):
         return self.layout.layout if isinstance(self.layout, SplitLayout) else self.layout
 
     @property
-    def shares_prefixes(self) -> bool:
-        return segments_of(self.whole_layout).prefixes is not None
+    def is_tree(self) -> bool:
+        return segments_of(self.whole_layout).tree is not None
 
     @property
     def is_split(self) -> bool:
@@ -96,7 +96,7 @@ class BatchDocuments(NamedTuple):
 
     def several_in_a_row(self, rows: int, length: int) -> bool:
         """Whether some row is not just one document and its padding. It syncs, unlike `packed`."""
-        if self.is_split or self.shares_prefixes:
+        if self.is_split or self.is_tree:
             return True
         return bool((self._starts(rows, length).sum(1) > 1).any())
 

@@ -123,7 +123,7 @@ def check_packed(
         )
     if arguments.get("labels") is None:
         return
-    if documents.shares_prefixes:
+    if documents.is_tree:
         raise refuse(
             model,
             "its loss has each token predict the next, which is wrong for shared prefixes. "

@@ -31,7 +31,7 @@ def has_own_boundaries(outer: ModelCall, arguments: ModelArguments) -> bool:
         return False
     if given.keys() & _EXPLICIT:
         return bool(new & _EXPLICIT)
-    if outer.documents.shares_prefixes or outer.documents.is_split:  # only a layout shows these
+    if outer.documents.is_tree or outer.documents.is_split:  # only a layout shows these
         return False
     positions = given.get("position_ids")
     # A model's own positions may stall or jump inside a document, as at an image.

@@ -10,8 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn import tree as trees
 from packattn.layout import Layout, segments_of
 from packattn.packing import shifted
+from packattn.packing.documents import pool
 from packattn.packing.examples import IGNORE
 from packattn.packing.pieces import check_choice
 
@@ -27,8 +29,8 @@ def token_losses(
     With `shift`, the logits at one token predict the label of the next. The result always lines up
     with `labels`.
 
-    Shared prefixes need `layout`, so that each response's first label is predicted by its prefix's
-    last token. It also makes padding and each document's first token no target. A layout on a GPU
+    A tree needs `layout`, so that each segment's first label is predicted by its parent's last
+    token. It also makes padding and each document's first token no target. A layout on a GPU
     takes a sync.
     """
     if logits.shape[:-1] != labels.shape:
@@ -46,7 +48,7 @@ def token_losses(
 
     labels = _without_first_tokens(labels, layout)
     sources, targets = layout.target_indices()
-    apart = sources != targets - 1  # the first token of each response but a group's first
+    apart = sources != targets - 1  # the first token of each child but a segment's first
     sources, targets = (index[apart].to(logits.device) for index in (sources, targets))
     logits, flat = logits.flatten(0, -2), labels.flatten()
     losses = _next_token_losses(logits, flat.index_fill(0, targets, IGNORE))
@@ -83,9 +85,9 @@ class StepLoss:
 
     Args:
         batches: All of this rank's batches for the step, from `Collator` or `split_batch`.
-            One with shared prefixes holds its `Layout` as "layout".
+            One with shared prefixes or a tree holds its `Layout` as "layout".
         average: "token" weighs every target alike. "document" takes each document's mean, and then
-            the mean over the documents that have a target.
+            the mean over the documents that have a target. In a tree, those are its paths.
         shift: False for labels that the logits at the same token predict.
         group: The ranks whose gradients are averaged, as DDP and FSDP do. The default is all of
             them, if `torch.distributed` is initialised. Each has to build its `StepLoss`, which
@@ -122,7 +124,7 @@ class StepLoss:
         `logits` is `[rows, length, classes]`, or `[documents, classes]` for labels of documents.
         """
         labels, shift = self._labels(batch)
-        layout = _shared_prefixes(batch) if shift else None
+        layout = _tree_layout(batch) if shift else None
         losses = token_losses(logits, labels, shift=shift, layout=layout)
         return (losses * self.weights(batch).to(losses)).sum()
 
@@ -138,7 +140,8 @@ class StepLoss:
         targets = labels != IGNORE
         if _of_documents(batch):
             return (targets.flatten(1).any(1) if labels.ndim > 1 else targets).to(precise)
-        if shift and (layout := _shared_prefixes(batch)) is not None:
+        layout = _tree_layout(batch)
+        if shift and layout is not None:
             targets = _without_first_tokens(labels, layout) != IGNORE
         elif shift:
             targets[..., 0] = False
@@ -146,6 +149,8 @@ class StepLoss:
             return targets.to(precise)
         counts: Tensor | None = batch.get("targets_in_document")  # which may span ranks
         if counts is None:
+            if "seq_idx" not in batch and layout is not None:
+                return _shares_along_paths(targets.to(precise), layout)
             if "seq_idx" not in batch:
                 raise ValueError("average='document' needs seq_idx, which Collator gives")
             counts = targets_in_document(targets, batch["seq_idx"])
@@ -169,10 +174,21 @@ def targets_in_document(targets: Tensor, seq_idx: Tensor) -> Tensor:
     return counts[document].view(targets.shape)
 
 
-def _shared_prefixes(batch: Batch) -> Layout | None:
+def _shares_along_paths(targets: Tensor, layout: Layout) -> Tensor:
+    """A target weighs what its copies would, with each root-to-leaf path a document."""
+    layout, flat = layout.to(targets.device), targets.flatten()
+    segments = segments_of(layout)
+    assert segments.tree is not None
+    counts = pool(flat, layout, "sum", along_paths=True)
+    shares = trees.sum_subtrees(segments.tree, trees.is_leaf(segments.tree) / counts.clamp(min=1))
+    segment = segments.locate_tokens(len(flat))[0]
+    return targets * F.pad(shares, (0, 1))[segment].view(targets.shape)
+
+
+def _tree_layout(batch: Batch) -> Layout | None:
     layout = batch.get("layout")
-    is_shared = isinstance(layout, Layout) and segments_of(layout).prefixes is not None
-    return layout if is_shared else None
+    is_tree = isinstance(layout, Layout) and segments_of(layout).tree is not None
+    return layout if is_tree else None
 
 
 def _of_documents(batch: Batch) -> bool:

@@ -70,7 +70,7 @@ def test_each_keyword_sets_its_fields_and_no_other(monkeypatch, function, keywor
 
 def test_every_option_can_be_set():
     by_keyword = set().union(*(fields for _, fields in KEYWORDS.values()))
-    assert set(OPTIONS) - by_keyword == {"seqused_q"}  # which a padded `Layout` sets
+    assert set(OPTIONS) - by_keyword == {"seqused_q", "tree"}  # which a `Layout` sets
 
 
 def test_gradients_come_back_in_the_order_of_the_differentiable_fields():
@@ -108,7 +108,7 @@ def through_the_op(call):
     return torch.ops.packattn.flash_attn_forward(*call)
 
 x = torch.ones(4, 1, 64, dtype=torch.bfloat16, requires_grad=True)
-plain = build_call(x, x, x, [0, 4])
+plain, in_a_tree = (build_call(x, x, x, at) for at in ([0, 4], Layout.from_groups([(4, [])])))
 for attend in ops.attend, through_the_op:  # with the new options off, all is as before
     assert torch.equal(torch.autograd.grad(attend(plain)[0].sum(), x)[0].sum(), x.sum())
 assert fused.takes(plain)
@@ -120,9 +120,9 @@ for name, value in ("temperature", 0.5), ("bias", torch.ones(1)):
     call = plain._replace(**{name: value})
     assert not fused.takes(call)
     found = errors[name] = {}
-    found["prefixes"] = error_of(api._dispatch, call, Layout.from_groups([(4, [])]))
+    found["tree"] = error_of(api._dispatch, in_a_tree._replace(**{name: value}))
     for backend in api.BACKEND_NAMES:
-        found[backend] = error_of(api._dispatch, call._replace(backend=backend), [0, 4])
+        found[backend] = error_of(api._dispatch, call._replace(backend=backend))
     for backend in BACKENDS:
         found[f"{backend} op"] = error_of(through_the_op, call._replace(backend=backend))
     describe, gpu.driver.describe = gpu.driver.describe, lambda _: gpu.Gpu("test", "sm_80", 1, 0)

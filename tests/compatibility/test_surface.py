@@ -110,7 +110,9 @@ def test_additions_break_nothing(present, monkeypatch):
         parser._option_string_actions["--pack-tokens"] = capacity
 
     with_arguments(add_flags)(monkeypatch)
-    with_pool(lambda values, seq_idx, how="sum", documents=None, *, dim=0: None)(monkeypatch)
+    with_pool(lambda values, seq_idx, how="sum", documents=None, *, along_paths=False, dim=0: None)(
+        monkeypatch
+    )
     monkeypatch.setattr(packattn.Layout, "tokens", property(), raising=False)
     grown = surface.describe()
     assert grown != present

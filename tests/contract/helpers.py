@@ -28,3 +28,16 @@ def matches_reference(config, inputs, cu_seqlens, **options):
 
 def cut(inputs, start, stop):
     return Inputs(*(x[start:stop] for x in inputs[:4]))
+
+
+def check_dropout(config, inputs, layout, seed, options):
+    """The reference draws its own mask, so the oracle is the `torch` backend in float64."""
+    torch.manual_seed(seed)
+    found = config.run(inputs, layout, **options)
+    torch.manual_seed(seed)
+    precise = Inputs(*(None if x is None else x.double() for x in inputs))
+    for name, exact in config._replace(backend="torch").run(precise, layout, **options).items():
+        size = exact.nan_to_num(neginf=0).abs().max().clamp(min=1).item()
+        roundings = 8 if name == "dsinks" else 2  # that one sums over every token
+        bound = roundings * torch.finfo(config.dtype).eps * size
+        accuracy.require_close(name, found[name], exact.cpu(), bound)

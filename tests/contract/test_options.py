@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import packattn
 from packattn import Layout
-from packattn.backend_checks import accuracy, counting, isolation
+from packattn.backend_checks import counting, isolation
 from packattn.backend_checks.config import Inputs
-from tests.contract.helpers import matches_reference, probe
+from tests.contract.helpers import check_dropout, matches_reference, probe
 
 not_on_cuda = pytest.mark.targets(without=["cuda"])
 rare_variant = pytest.mark.targets(without=["cuda"], slow=["emulated"])
@@ -207,24 +207,11 @@ def test_random_combinations(target):
         if "d_lse" in on:
             inputs = inputs._replace(d_lse=torch.randn(3, len(inputs.q)).to(config.device))
         if "dropout_p" in on:
-            _check_dropout(config, inputs, layout, seed, options)
+            check_dropout(config, inputs, layout, seed, options)
         else:
             matches_reference(config, inputs, layout, **options)
 
     check()
-
-
-def _check_dropout(config, inputs, layout, seed, options):
-    """The reference draws its own mask, so the oracle is the `torch` backend in float64."""
-    torch.manual_seed(seed)
-    found = config.run(inputs, layout, **options)
-    torch.manual_seed(seed)
-    precise = Inputs(*(None if x is None else x.double() for x in inputs))
-    for name, exact in config._replace(backend="torch").run(precise, layout, **options).items():
-        size = exact.nan_to_num(neginf=0).abs().max().clamp(min=1).item()
-        roundings = 8 if name == "dsinks" else 2  # that one sums over every token
-        bound = roundings * torch.finfo(config.dtype).eps * size
-        accuracy.require_close(name, found[name], exact.cpu(), bound)
 
 
 @pytest.mark.targets(only=["cpu"])
@@ -249,9 +236,10 @@ def test_options_keep_documents_isolated(config):
     isolation.check(config, Layout.from_lengths([3, 66, 9]), 80, **options)
 
 
-@pytest.mark.targets(without=["cuda"], slow=["emulated"])
-def test_shared_prefixes(config):
-    accuracy.check(config, Layout.from_groups([(66, [3, 0, 20]), (2, [5])]), 100)
+@pytest.mark.targets(only=["cuda"])
+def test_cuda_refuses_a_tree_by_name(config):
+    with pytest.raises(ValueError, match=r"backend='cuda' cannot run this call.*a tree"):
+        config.run(config.inputs(4), Layout.from_groups([(2, [1, 1])]))
 
 
 @pytest.mark.targets(only=["cuda"])

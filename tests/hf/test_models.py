@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.gemma3 import modeling_gemma3 as gemma3
 
 from packattn import Layout
 from packattn.packing import Collator
 from tests.hf import tiny
+from tests.trees import Tree
 
 CAUSAL = "llama qwen3 mistral gemma2 gemma3_text phi3 gpt2 gpt_neox gpt_oss deepseek_v3 stablelm"
 MODELS = [(name, "CausalLM") for name in CAUSAL.split()]
@@ -112,6 +114,32 @@ def test_shared_prefixes():
     expected = torch.cat([whole[0], whole[1][7:]])
     assert_close(logits, expected)
     assert_same_gradients(gradients(model, logits), gradients(eager, expected))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_a_tree_under_a_window_that_binds(name):
+    model, eager = pair(name)
+    tree = Tree([7, 9, 2, 6, 0, 11], [-1, 0, 1, 1, 0, 4])
+    assert model.config.sliding_window < 16
+    ids = torch.cat(DOCUMENTS)[: tree.tokens]
+    logits = model(ids[None], layout=tree.layout()).logits[0]
+    paths = [tree.tokens_of(path) for path in tree.paths()]
+    ours, expected = logits[torch.cat(paths)], tiny.alone(eager, [ids[path] for path in paths])
+    assert_close(ours, expected)
+    assert_same_gradients(gradients(model, ours), gradients(eager, expected))
+
+
+def test_gemma3_sees_an_image_as_under_its_own_masks():
+    """The image is longer than the window, which bounds only the keys on the left."""
+    model, eager = pair("gemma3_text")
+    lengths, is_image = [5, 2 * model.config.sliding_window, 6], [False, True, False]
+    embeds = torch.randn(1, sum(lengths), model.config.hidden_size)
+    blocks = torch.tensor([-1, 0, -1]).repeat_interleave(torch.tensor(lengths))[None]
+    masks = gemma3.create_masks_for_vision_model(eager.config, embeds, None, None, None, blocks)
+    assert set(model.config.layer_types) == set(masks)
+    expected = eager(inputs_embeds=embeds, attention_mask=masks).logits
+    layout = Layout.from_tree(lengths, [-1, 0, 1], bidirectional=is_image)
+    assert_close(model(inputs_embeds=embeds, layout=layout).logits, expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "gpt_oss"])

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 import packattn
 from packattn.packing import Collator, PackedBatchSampler, StepLoss, pool, token_losses
 from tests.ranks import run_on_ranks
+from tests.trees import random_tree
 
 AVERAGES = ["token", "document"]
 
@@ -230,3 +231,49 @@ class TestSharedPrefixes:
         torch.testing.assert_close(losses, torch.tensor([[0, 1, 0, 1], [0, 1, 1, 0]]) * math.log(5))
         with pytest.raises(ValueError, match="needs shift=True"):
             token_losses(logits, labels, shift=False, layout=layout)
+
+
+@pytest.mark.parametrize("seed", range(6))
+class TestTrees:
+    @staticmethod
+    def draw(seed):
+        torch.manual_seed(seed)
+        return random_tree(seed, 12, lengths=(0, 1, 2, 4))
+
+    @pytest.mark.parametrize("how", ["sum", "mean", "first", "last"])
+    def test_pooling_along_paths(self, seed, how):
+        tree = self.draw(seed)
+        values = torch.randn(tree.tokens + 2, 3)
+        values[tree.tokens :] = values[tree.tokens_of([2])] = torch.nan
+        paths = [values[tree.tokens_of(tree.path_to(i))] for i in range(12)] + [values[:0]]
+        layout = packattn.Layout.from_lengths(map(len, paths))
+        expected = pool(torch.cat(paths), layout, how)
+        for documents in None, 13:
+            found = pool(values, tree.layout(), how, documents=documents, along_paths=True)
+            torch.testing.assert_close(found, expected[: documents or 12], equal_nan=True)
+        with pytest.raises(ValueError, match="along_paths=True needs a Layout"):
+            pool(values, torch.zeros(len(values), dtype=torch.int64), how, along_paths=True)
+
+    def test_each_path_is_a_document_of_the_loss(self, seed):
+        tree, model = self.draw(seed)._replace(bidirectional=None), Model()
+        layout, ids = tree.layout(), torch.randint(11, (tree.tokens,))
+        labels = ids.masked_fill(torch.rand(len(ids)) < 0.3, -100)
+        sums, means = [], []
+        for path in map(tree.tokens_of, tree.paths()):
+            logits = model(ids[path], torch.arange(len(path)), [0, len(path)])
+            sums.append(F.cross_entropy(logits[:-1], labels[path][1:], reduction="sum"))
+            if targets := int((labels[path][1:] != -100).sum()):
+                means.append(sums[-1] / targets)
+
+        logits, batch = (
+            model(ids, layout.position_ids(), layout),
+            {"labels": labels, "layout": layout},
+        )
+        found = pool(token_losses(logits, labels, layout=layout), layout, "sum", along_paths=True)
+        torch.testing.assert_close(found[[path[-1] for path in tree.paths()]], torch.stack(sums))
+        loss = StepLoss([batch], average="document")
+        assert loss.count == len(means)
+        ours, expected = loss(logits, batch), torch.stack(means).mean()
+        torch.testing.assert_close(
+            *([x, torch.autograd.grad(x, model.tokens.weight)] for x in (ours, expected))
+        )

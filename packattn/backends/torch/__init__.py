@@ -8,14 +8,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from packattn.backends import gpu
 from packattn.backends.call import Call, SupportedOptions
-from packattn.backends.protocol import Gradients, empty_results, token_count
-from packattn.backends.torch import chunked, fused
-from packattn.backends.torch.plan import Plan
+from packattn.backends.protocol import Gradients
+from packattn.backends.torch import documents, trees
 
 SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
-    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic", "tree",
 )  # fmt: skip
 
 
@@ -28,59 +28,22 @@ def why_refused(call: Call) -> str | None:
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
-    out, lse = empty_results(call.q, call.v)
-    plan = Plan(call, may_fuse=True)
-    if plan.queries < token_count(call.q):
-        out.zero_()
-        lse.fill_(-torch.inf)
-    q, k, v = _by_token(call.q, call.k, call.v)
-    results = *_by_token(out), lse.T
-    with torch.autocast(q.device.type, enabled=False):
-        if plan.in_place:
-            fused.forward_each(call, plan.in_place, q, k, v, *results)
-        for is_fused, batch in plan.batches():
-            _, queries, keys = batch
-            parts = (fused if is_fused else chunked).forward(
-                call, batch, queries.gather(q), keys.gather(k), keys.gather(v)
-            )
-            for result, part in zip(results, parts, strict=True):
-                queries.scatter(result, part)
-    return out, lse
+    _refuse_capture(call.q.device)
+    with torch.autocast(call.q.device.type, enabled=False):
+        return (documents.forward if call.tree is None else trees.forward)(call)
 
 
 def backward(
     call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    d_q, d_k, d_v = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
-    d_sinks = None if call.sinks is None else torch.zeros_like(call.sinks)
-    plan = Plan(call, may_fuse=d_lse is None)
-    if plan.queries < token_count(call.q):
-        d_q.zero_()
-    if plan.keys < token_count(call.k):
-        d_k.zero_()
-        d_v.zero_()
-    q, k, v, out, d_out = _by_token(call.q, call.k, call.v, out, d_out)
-    lse, results = lse.T, Gradients(*_by_token(d_q, d_k, d_v))
-    with torch.autocast(q.device.type, enabled=False):
-        if plan.in_place:
-            fused.backward_each(call, plan.in_place, q, k, v, out, lse, d_out, results)
-        for is_fused, batch in plan.batches():
-            _, queries, keys = batch
-            inputs = queries.gather(q), keys.gather(k), keys.gather(v)
-            saved = queries.gather(out), queries.gather(lse), queries.gather(d_out)
-            if is_fused:
-                part = fused.backward(call, batch, *inputs, *saved)
-            else:
-                part_d_lse = None if d_lse is None else queries.gather(d_lse.T)
-                part = chunked.backward(call, batch, *inputs, *saved, part_d_lse)
-            queries.scatter(results.q, part.q)
-            keys.scatter(results.k, part.k)
-            keys.scatter(results.v, part.v)
-            if d_sinks is not None and part.sinks is not None:
-                d_sinks += part.sinks
-    return Gradients(d_q, d_k, d_v, d_sinks)
+    _refuse_capture(call.q.device)
+    run = documents.backward if call.tree is None else trees.backward
+    with torch.autocast(call.q.device.type, enabled=False):
+        return run(call, out, lse, d_out, d_lse)
 
 
-def _by_token(*tensors: Tensor) -> list[Tensor]:
-    """As `[tokens, heads, head_dim]`."""
-    return [x.flatten(0, -3) for x in tensors]
+def _refuse_capture(device: torch.device) -> None:
+    if gpu.driver.is_capturing(device):
+        raise RuntimeError(
+            "the 'torch' backend reads cu_seqlens on the host, so it cannot be captured"
+        )

@@ -41,6 +41,12 @@ class Rows:
             self._real = self._send((~self._is_copy).view(-1).nonzero().view(-1))
             self._real_tokens = self._tokens.index_select(0, self._real)
 
+    def only(self, entries: Tensor) -> Rows:
+        """These entries, given on the host, of a single row that has no copies."""
+        rows = Rows([range(len(entries))], 1, len(entries), self._device)
+        rows._tokens = rows._real_tokens = self._send(self._slice.start + entries)
+        return rows
+
     def tokens(self) -> Tensor:
         """`[count, width]`: the token of the pack that each entry holds."""
         tokens = self._tokens
@@ -78,6 +84,9 @@ class Batch(NamedTuple):
     documents: Sequence[Document]
     queries: Rows
     keys: Rows
+    # For a block of a tree, which has one row: each query's position from the first key's, on
+    # the host. Any other batch aligns bottom-right.
+    positions: Tensor | None = None
 
     def segments(self) -> list[int]:
         """The segment of each row."""

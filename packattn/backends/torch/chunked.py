@@ -90,13 +90,19 @@ def _chunks(call: Call, batch: Batch, q: Tensor, k: Tensor) -> Iterator[_Chunk]:
     left, right = (unbounded if n < 0 else n for n in (call.window_left, call.window_right))
     tokens, kv_tokens = batch.queries.tokens(), batch.keys.tokens()
     last_key = (kv_tokens[:, -1:] - kv_tokens[:, :1]).view(count, 1, 1, 1, 1)
-    # Masks align bottom-right. A copy of a query has that query's position, so it too sees a key.
-    positions = (tokens - tokens[:, -1:]).view(count, 1, -1, 1, 1) + last_key
+    if batch.positions is None:
+        # A copy of a query has that query's position, so it too sees a key.
+        positions = (tokens - tokens[:, -1:]).view(count, 1, -1, 1, 1) + last_key
+    else:
+        positions = batch.positions.to(q.device).view(1, 1, -1, 1, 1)
     for start in range(0, q_length, CHUNK):
         queries, keys = slice(start, start + CHUNK), slice(0, kv_length)
         if max(q_length, kv_length) > CHUNK:  # one document, with no padding
-            position = start + kv_length - q_length
-            keys = slice(max(position - left, 0), min(position + CHUNK + right, kv_length))
+            first = start + kv_length - q_length
+            last = first + CHUNK - 1
+            if batch.positions is not None:
+                first, last = map(int, batch.positions[queries].aminmax())
+            keys = slice(max(first - left, 0), min(last + 1 + right, kv_length))
         key = torch.arange(keys.start, keys.stop, device=q.device)
         ahead = key - _part(positions, queries)
 
@@ -115,6 +121,8 @@ def _chunks(call: Call, batch: Batch, q: Tensor, k: Tensor) -> Iterator[_Chunk]:
         if call.dropout_seed is not None:
             heads = torch.arange(call.q.shape[-2], device=q.device).view(q.shape[1], 1, -1, 1)
             token = _part(tokens.view(count, 1, -1, 1, 1), queries)
+            if call.tree is not None:
+                key = key + kv_tokens[:, :1].view(count, 1, 1, 1, 1)
             kept = dropout.kept(call.dropout_seed, call.dropout_p, heads, token, key)
             keep = kept.to(q.dtype).mul_(dropout.keep_gain(call.dropout_p))
         yield _Chunk(queries, keys, scores, derivative, keep)

@@ -17,7 +17,7 @@ from packattn.torch_private import copy_each, cpu_flash_backward, cpu_flash_forw
 
 SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right",
-    "deterministic",
+    "deterministic", "tree",
 )  # fmt: skip
 
 

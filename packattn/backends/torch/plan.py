@@ -16,7 +16,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packattn.backends import gpu
 from packattn.backends.call import Call
 from packattn.backends.torch import chunked, fused
 from packattn.backends.torch.batch import Batch, Document, Rows
@@ -100,10 +99,6 @@ def _bucket(call: Call, may_fuse: bool, queries: int, keys: int) -> _Bucket:
 
 
 def _documents(call: Call) -> list[Document]:
-    if gpu.driver.is_capturing(call.q.device):
-        raise RuntimeError(
-            "the 'torch' backend reads cu_seqlens on the host, so it cannot be captured"
-        )
     q_spans = kv_spans = _spans(call.cu_seqlens_q, call.seqused_q)
     if call.cu_seqlens_k is not None:
         kv_spans = _spans(call.cu_seqlens_k, call.seqused_k)

@@ -124,7 +124,13 @@ def prefetch_distance(loop: list[str]) -> float:
 
 
 def compile_kernels(
-    arch: str, dtype: torch.dtype, head_dim: int, group: int = 1, **options: Any
+    arch: str,
+    dtype: torch.dtype,
+    head_dim: int,
+    group: int = 1,
+    *,
+    tree: bool = False,
+    **options: Any,
 ) -> list[KernelBinary]:
     """The kernels of one forward and one backward call, with two KV heads.
 
@@ -145,7 +151,8 @@ def compile_kernels(
     k = torch.zeros(8, 2, head_dim, dtype=dtype)
     uncached = mock.patch.multiple(CachedKernel, launch=record, takes_addresses=lambda *_: False)
     with emulator.compile_only(arch), uncached:
-        results = packattn.attention(q, k, k, [0, 8], backend="triton", **options)
+        layout = packattn.Layout.from_tree([4, 4], [-1, 0]) if tree else [0, 8]
+        results = packattn.attention(q, k, k, layout, backend="triton", **options)
         torch.autograd.backward(results, results)
     return binaries
 
@@ -163,12 +170,15 @@ def main() -> None:
     parser.add_argument("--head-dim", "--head-size", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--group", nargs="+", type=int, default=[1], help="query heads per KV head")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--tree", action="store_true", help="the kernels for trees")
     args = parser.parse_args()
     print(f"Triton {triton.__version__}, {args.dtype}. Compiled, not run.")
     widths = list(_COLUMNS.values())
     print(tables.row(list(_COLUMNS), widths, left=3))
     for arch, head_dim, group in itertools.product(args.arch, args.head_dim, args.group):
-        for kernel in compile_kernels(arch, getattr(torch, args.dtype), head_dim, group):
+        for kernel in compile_kernels(
+            arch, getattr(torch, args.dtype), head_dim, group, tree=args.tree
+        ):
             facts = arch, kernel.name, tuple(kernel.tile), head_dim, group, kernel.shared_memory
             cells = list(map(str, facts))
             if GPU_MODELS[arch].is_nvidia:

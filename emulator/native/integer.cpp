@@ -1,5 +1,7 @@
 // Moves, selections, logic and integer arithmetic. Signed overflow wraps: see -fwrapv in build.py.
 
+#include <algorithm>
+
 #include "decoder.h"
 
 namespace emulator {
@@ -102,6 +104,10 @@ Action arithmetic(Decoder& d) {
   if (d.is("setp")) return compare<T>(d);
   if (d.is("add")) return lanewise<T, T>(d, [](T a, T b) { return T(a + b); });
   if (d.is("sub")) return lanewise<T, T>(d, [](T a, T b) { return T(a - b); });
+  if (std::is_same_v<T, int32_t> && (d.is("min") || d.is("max")) && d.take("relu")) {
+    return lanewise<T, T>(
+        d, [is_max = d.is("max")](T a, T b) { return std::max<T>((a > b) == is_max ? a : b, 0); });
+  }
   if (d.is("min")) return lanewise<T, T>(d, [](T a, T b) { return a < b ? a : b; });
   if (d.is("max")) return lanewise<T, T>(d, [](T a, T b) { return a > b ? a : b; });
   if (d.is("neg")) return lanewise<T>(d, [](T a) { return T(-a); });

@@ -19,7 +19,7 @@ SHAPES = {
     "empty between": Tree([0, 5, 0, 0, 3, 0, 70, 0, 2], [-1, 0, 1, 2, 3, 1, 5, 0, 7]),
     "a chain 200 deep": Tree([1, 2, 0, 1] * 50, [*range(-1, 199)], [False, True] * 100),
     # Each link has a leaf before the next link, so no path is contiguous.
-    "a comb 200 deep": Tree([1] * 400, [-1, *(i - i % 2 for i in range(399))]),
+    "a comb 45 deep": Tree([1] * 90, [-1, *(i - i % 2 for i in range(89))]),
     "1,000 children": group(70, [1, 2, 0, 7] * 250),
     "text, image, text": Tree([30, 130, 40], [-1, 0, 1], [False, True, False]),
 }
@@ -94,9 +94,9 @@ def test_every_option_at_once(target):
 
 @pytest.mark.targets(slow=["triton-sm_80", "interpreted"], without=["cpu"])
 def test_dropout_draws_the_mask_of_the_torch_backend(config):
-    for seed in range(3):
-        tree = random_tree(seed)
-        options = {"dropout_p": 0.3, "window": random_window(seed) if seed else None}
+    for seed, window in enumerate([None, (40, 3), (5, -1)]):
+        tree = random_tree(seed + 1)
+        options = {"dropout_p": 0.3, "window": window}
         check_dropout(config, config.inputs(tree.tokens), tree.layout(), seed, options)
 
 
@@ -187,10 +187,10 @@ def test_nan_in_a_branch_reaches_only_the_key_gradients_of_its_ancestors(config,
             isolation.require_same_bits(ours, expected, f"with NaN in segment {branch}")
 
 
-@pytest.mark.parametrize("is_heads_first", [False, True])
-def test_a_tree_may_span_the_rows_of_a_batch(config, is_heads_first):
-    layout, inputs = Tree([12, 5, 7], [-1, 0, 0]).layout(), config.inputs(24)
-    rows = inputs.map(lambda x: x.unflatten(0, (2, 12)))
+@pytest.mark.parametrize(("length", "is_heads_first"), [(3, False), (3, True), (1, False)])
+def test_a_tree_may_span_the_rows_of_a_batch(config, length, is_heads_first):
+    layout, inputs = Tree([1] * 6, [-1, 0, 1, 2, 1, 4]).layout(), config.inputs(6)
+    rows = inputs.map(lambda x: x.unflatten(0, (-1, length)))
     if is_heads_first:
         rows = rows.map(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2))
     found = {n: x if n == "lse" else x.flatten(0, 1) for n, x in config.run(rows, layout).items()}

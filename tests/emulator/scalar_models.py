@@ -57,6 +57,9 @@ def _integers(t):
     if t in SIGNED:
         yield Model(f"neg.{t}", t, (t,), operator.neg)
         yield Model(f"abs.{t}", t, (t,), abs)
+    if t == "s32":
+        yield Model("min.relu.s32", t, (t, t), lambda a, b: max(min(a, b), 0))
+        yield Model("max.relu.s32", t, (t, t), lambda a, b: max(a, b, 0))
     if n > 16:
         yield Model(f"bfe.{t}", t, (t, "u32", "u32"), lambda a, b, c: _field(a, b, c, t in SIGNED))
         yield Model(f"bfind.{t}", "u32", (t,), lambda a: max(a, ~a).bit_length() - 1)

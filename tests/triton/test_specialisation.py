@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import emulator
+from packattn import tree
 from packattn.backends import triton
 from packattn.backends.call import OPTIONS, Call
 from packattn.backends.triton import launch
@@ -29,7 +30,7 @@ def misaligned(x):
 
 
 CU_SEQLENS, SEQUSED, PER_HEAD = ints(0, 3, TOKENS), ints(2, 5), torch.ones(HEADS)
-SEED = torch.tensor([7])
+SEED, TREE = torch.tensor([7]), tree.build_table([3, 5], [-1, 0], [0, 0])
 CROSS = {"cu_seqlens_k": CU_SEQLENS}
 
 # For each option, the fields of a `Call` that turn it on. Triton specialises an integer on being 1
@@ -49,6 +50,7 @@ SAMPLES = {
     "window_right": [{"window_right": n} for n in (0, 1, 5, 16)],
     "softcap": [{"softcap": x} for x in (1.0, 30.0)],
     "deterministic": [{"deterministic": False}],
+    "tree": [{"tree": x} for x in (TREE, misaligned(TREE))],
 }
 
 

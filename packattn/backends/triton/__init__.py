@@ -16,7 +16,7 @@ from packattn.backends.triton.tiles import INTERPRETED_ARCH, TileSet, max_head_d
 
 SUPPORTS = SupportedOptions(
     "seqused_q", "cu_seqlens_k", "seqused_k", "scale", "window_left", "window_right", "softcap",
-    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic",
+    "alibi_slopes", "sinks", "dropout_p", "dropout_seed", "deterministic", "tree",
 )  # fmt: skip
 
 _OLDEST_TRITON = (3, 6)

@@ -58,6 +58,7 @@ def setup_for(
     v_shape: torch.Size,
     num_segments: int,
     is_cross: bool,
+    has_tree: bool,
     window_left: int,
     window_right: int,
     *strides: tuple[int, ...],
@@ -73,7 +74,10 @@ def setup_for(
     inputs = zip(
         (q_shape, k_shape, v_shape, out_shape), strides, (group, 1, 1, group), strict=False
     )
-    found = [byte_strides(shape, stride, dtype.itemsize, rows) for shape, stride, rows in inputs]
+    found = [
+        byte_strides(shape, stride, dtype.itemsize, rows, spans_rows=has_tree)
+        for shape, stride, rows in inputs
+    ]
     if len(readable := [each for each in found if each is not None]) < len(found):
         return None
     # A large stride changes its argument's type, and ROCm also looks at the size of each storage.
@@ -90,20 +94,22 @@ def setup_for(
         window_left=_UNBOUNDED if window_left < 0 else window_left,
         window_right=_UNBOUNDED if window_right < 0 else window_right,
     )
-    rows = sizes.total_q * group + (is_backward and is_cross) * sizes.total_k
+    rows = sizes.total_q * group + (is_backward and (is_cross or has_tree)) * sizes.total_k
 
     def grid(kernel: CachedKernel, *parameters: int) -> KernelGrid:
         slots = rows // kernel.config.block_m + num_segments + 1  # see kernels/scheduler.py
         return KernelGrid(kernel, slots * kv_heads, (*readable, *parameters, *sizes, kernel.config))
 
     tiles = _tiles(gpu, dtype, head_dim, head_dim_v)
-    kernels = _kernels(target.arch, dtype, tiles, group, head_dim, head_dim_v, is_backward)
+    kernels = _kernels(
+        target.arch, dtype, tiles, group, head_dim, head_dim_v, is_backward, has_tree
+    )
     if not is_backward:
         grids = (grid(x, schedule.forward(target, dtype, x.config)) for x in kernels)
         return PassSetup(tuple(grids), has_key, (out_shape, (heads, sizes.total_q)))
 
     preprocess, *kernels = kernels
-    plans = schedule.backward(target, dtype, [x.config for x in kernels], sizes)
+    plans = schedule.backward(target, dtype, [x.config for x in kernels], sizes, has_tree)
     return PassSetup(
         tuple(grid(kernel, *plan) for kernel, plan in zip(kernels, plans, strict=True)),
         has_key,
@@ -113,7 +119,7 @@ def setup_for(
             counter_runs(sizes) * kv_heads,
             (readable[-1], plans[-1].max_inline_seqlen, *sizes, preprocess.config),
         ),
-        workspace_size(preprocess.config, sizes, plans[-1].max_splits),
+        workspace_size(preprocess.config, sizes, plans[-1].max_splits, has_tree),
     )
 
 
@@ -143,6 +149,7 @@ def _kernels(
     head_dim: int,
     head_dim_v: int,
     is_backward: bool,
+    has_tree: bool,
 ) -> list[CachedKernel]:
     """A pass's kernels, in the order of their launches.
 
@@ -171,13 +178,14 @@ def _kernels(
             num_stages=tile.num_stages,
             on_nvidia=on_nvidia,
             can_signal=can_signal,
-            can_split=can_signal and group >= schedule.MIN_GROUP_TO_SPLIT,
+            can_split=can_signal and (has_tree or group >= schedule.MIN_GROUP_TO_SPLIT),
             separate_dk_dv=is_backward and dkv_registers > _ACCUMULATOR_REGISTERS,
         )
 
     config = config_for(long)
     kernels = [CachedKernel(backward_preprocess, config, long)] * is_backward
-    if group == 1 and short != long:  # with GQA, a short document's heads fill the larger tile
+    # With GQA, a short document's heads fill the larger tile. A short segment has a long path.
+    if group == 1 and short != long and not has_tree:
         short_config = replace(config_for(short), max_seqlen=MAX_SHORT_SEQLEN)
         kernels.append(CachedKernel(function, short_config, short))
         config = replace(config, min_seqlen=MAX_SHORT_SEQLEN + 1)

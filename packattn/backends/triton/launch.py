@@ -59,7 +59,8 @@ def backward(
     at_out, at_d_out = out.data_ptr(), d_out.data_ptr()
     if setup is None or (at_q | at_k | at_v | at_out | at_d_out) % 16:
         group = q.shape[-2] // k.shape[-2]
-        found = backward(_readable(call), readable(out, group), lse, readable(d_out, group), d_lse)
+        out, d_out = (readable(x, group, call.tree is not None) for x in (out, d_out))
+        found = backward(_readable(call), out, lse, d_out, d_lse)
         dq, dk, dv = (unpadded(dx, x.shape[-1]) for dx, x in zip(found[:3], call[:3], strict=True))
         return Gradients(dq, dk, dv, found.sinks)
 
@@ -112,14 +113,15 @@ def _setup(call: Call, device: torch.device, *d_out_strides: tuple[int, ...]) ->
     q, k, v, cu_seqlens_q = call[:4]
     return setup_for(
         gpu.driver.describe(device), q.dtype, q.shape, v.shape, cu_seqlens_q.numel() - 1,
-        call.cu_seqlens_k is not None, call.window_left, call.window_right,
+        call.cu_seqlens_k is not None, call.tree is not None, call.window_left, call.window_right,
         q.stride(), k.stride(), v.stride(), *d_out_strides,
     )  # fmt: skip
 
 
 def _readable(call: Call) -> Call:
-    group = call.q.shape[-2] // call.k.shape[-2]
-    return call._replace(q=readable(call.q, group), k=readable(call.k, 1), v=readable(call.v, 1))
+    group, spans_rows = call.q.shape[-2] // call.k.shape[-2], call.tree is not None
+    q, k, v = (readable(x, rows, spans_rows) for x, rows in zip(call, (group, 1, 1), strict=False))
+    return call._replace(q=q, k=k, v=v)
 
 
 def _specialisation_key(
@@ -140,6 +142,7 @@ def _specialisation_key(
         device,
         d_lse is None,
         varlen.cu_seqlens_k is None,
+        varlen.tree is None,
         scoring.softcap is None,
         scoring.sinks is None,
         scoring.alibi_stride,
@@ -151,16 +154,17 @@ def _varlen_params(call: Call) -> VarlenParams:
     cu_seqlens_q = aligned(call.cu_seqlens_q)
     seqused_q = cu_seqlens_q if call.seqused_q is None else aligned(call.seqused_q)
     if call.cu_seqlens_k is None:
-        return _record(VarlenParams, (cu_seqlens_q, seqused_q, None, None))
+        return _record(VarlenParams, (cu_seqlens_q, seqused_q, None, None, aligned(call.tree)))
     cu_seqlens_k = aligned(call.cu_seqlens_k)
     seqused_k = cu_seqlens_k if call.seqused_k is None else aligned(call.seqused_k)
-    return VarlenParams(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k)
+    return VarlenParams(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k, None)
 
 
 def _addresses(varlen: VarlenParams) -> tuple[object, ...]:
-    cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k = varlen
+    cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k, tree = varlen
     at = cu_seqlens_q.data_ptr()
-    return at, at if seqused_q is cu_seqlens_q else seqused_q.data_ptr(), cu_seqlens_k, seqused_k
+    at_seqused = at if seqused_q is cu_seqlens_q else seqused_q.data_ptr()
+    return at, at_seqused, cu_seqlens_k, seqused_k, tree
 
 
 def _score_params(call: Call) -> ScoreParams:

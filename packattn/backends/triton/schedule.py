@@ -26,7 +26,11 @@ def forward(gpu: Gpu, dtype: torch.dtype, config: KernelConfig) -> int:
 
 
 def backward(
-    gpu: Gpu, dtype: torch.dtype, configs: Sequence[KernelConfig], sizes: ProblemSizes
+    gpu: Gpu,
+    dtype: torch.dtype,
+    configs: Sequence[KernelConfig],
+    sizes: ProblemSizes,
+    has_tree: bool,
 ) -> list[BackwardSchedule]:
     """For each launch. Only the splits decide bits, and they depend on the head counts alone."""
     *short, config = configs
@@ -34,12 +38,14 @@ def backward(
     tiles = sizes.total_q * config.group // config.block_m * sizes.kv_heads
     inline_tiles = min(PRIVATE_COPIES.value, _MAX_INLINE_TILES / config.group)
     # A small pack stays in L2 from the preprocessing launch on, so that launch serves all of it.
-    max_inline_seqlen = 0 if tiles <= 2 * cache_tiles else int(inline_tiles * config.block_n_dkv)
+    is_small = tiles <= 2 * cache_tiles
+    max_inline_seqlen = 0 if is_small or has_tree else int(inline_tiles * config.block_n_dkv)
     if short:  # their delta is always inline, since other tiles would sum it in another order
         max_inline_seqlen = max(max_inline_seqlen, MAX_SHORT_SEQLEN)
 
     # Fewer KV heads leave fewer key tiles to fill the GPU, so they are cut finer.
-    max_splits = min(config.group, -(-9 // sizes.kv_heads)) if config.can_split else 1
+    splits_documents = config.can_split and config.group >= MIN_GROUP_TO_SPLIT
+    max_splits = min(config.group, -(-9 // sizes.kv_heads)) if splits_documents else 1
     min_split_rows = 16 * min(max(sizes.kv_heads, 4), 8) ** 2
     return [
         BackwardSchedule(_cache_tiles(gpu, dtype, x), max_inline_seqlen, max_splits, min_split_rows)

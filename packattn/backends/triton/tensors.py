@@ -17,19 +17,32 @@ _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
 def byte_strides(
-    shape: tuple[int, ...], strides: tuple[int, ...], element_size: int, group: int
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    element_size: int,
+    group: int,
+    *,
+    spans_rows: bool = False,
 ) -> ByteStrides | None:
-    """None if the kernels cannot read such a tensor in place."""
+    """None if the kernels cannot read such a tensor in place.
+
+    With `spans_rows`, as for a tree, they step from one row of the batch to the next as by a token.
+    """
     if (found := vector_strides(shape, strides, element_size)) is None:
         return None
-    _, token, head = found
+    row, token, head = found
+    if spans_rows and len(shape) == 4 and shape[0] > 1:
+        token = row if shape[1] == 1 else token
+        if row != shape[1] * token:
+            return None
     fits = max(token * _MAX_TILE_ROWS, head * group) < 2**30  # offsets in a tile have 32 bits
-    return ByteStrides(*found) if fits else None
+    return ByteStrides(row, token, head) if fits else None
 
 
-def readable(x: Tensor, group: int) -> Tensor:
+def readable(x: Tensor, group: int, spans_rows: bool = False) -> Tensor:
     """`x`, or a contiguous copy with its head dim padded by zeros to a multiple of 16 bytes."""
-    if x.data_ptr() % 16 == 0 and byte_strides(x.shape, x.stride(), x.itemsize, group):
+    in_place = byte_strides(x.shape, x.stride(), x.itemsize, group, spans_rows=spans_rows)
+    if in_place and x.data_ptr() % 16 == 0:
         return x
     if missing := -x.shape[-1] % (16 // x.itemsize):
         x = F.pad(x, (0, missing)).contiguous()

@@ -8,6 +8,9 @@ It has the forward's grid. The program for tile `t` of one document and one KV h
 
 Separate loops keep the accumulators of dQ and of dK/dV from competing for registers. The dK/dV loop
 needs every register of a thread, so it comes last, when nothing else is live.
+
+In a tree, a segment takes the document's place. Its dQ sums over its path, and its dK and dV over
+its subtree.
 """
 
 import triton
@@ -23,7 +26,7 @@ from packattn.backends.triton.kernels.delta import (
     save_row_stats,
 )
 from packattn.backends.triton.kernels.documents import load_document
-from packattn.backends.triton.kernels.gradients import dkv_mainloop, dq_mainloop
+from packattn.backends.triton.kernels.gradients import compute_dkv, compute_dq
 from packattn.backends.triton.kernels.memory import (
     load_row_stats,
     store_row_stats,
@@ -75,6 +78,7 @@ def query_part(
     workspace: tl.tensor,
     dq: tl.tensor,
     dsinks: tl.tensor,
+    varlen: VarlenParams,
     scoring: ScoreParams,
     sizes: ProblemSizes,
     CONFIG: tl.constexpr,
@@ -97,7 +101,9 @@ def query_part(
     else:
         delta = tl.load(row_stats_ptrs(stats, queries)[1], mask=queries.in_document, other=0.0)
 
-    dq_tile = dq_mainloop(inputs, queries, q, do, lse * -LOG2_E, delta, scoring, CONFIG)
+    dq_tile = compute_dq(
+        inputs, queries, q, do, lse * -LOG2_E, delta, varlen, scoring, sizes, CONFIG
+    )
     valid = sees_a_key(queries, doc)
     dq_view = view_contiguous(dq, doc.q, sizes.kv_heads * GROUP, first_head, CONFIG.head_dim)
     store_tile(dq_view, queries, dq_tile, valid, CONFIG.head_dim)
@@ -141,6 +147,7 @@ def key_part(
     workspace: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
+    max_splits: tl.tensor,
     varlen: VarlenParams,
     scoring: ScoreParams,
     sizes: ProblemSizes,
@@ -149,19 +156,25 @@ def key_part(
     """One split of a key tile's dK and dV, and the sum of all its splits if this one is last."""
     span, kv_head = inputs.doc.k, inputs.kv_head
     keys = tile_rows(split.n_block * CONFIG.block_n_dkv, span, CONFIG.block_n_dkv, GROUP=1)
-    dk_tile, dv_tile = dkv_mainloop(
-        inputs, keys, split, stats, scoring, CONFIG, WITH_DK=not CONFIG.separate_dk_dv, WITH_DV=True
-    )
+    dk_tile, dv_tile = compute_dkv(
+        inputs, keys, split, stats, varlen, scoring, sizes, CONFIG,
+        WITH_DK=not CONFIG.separate_dk_dv, WITH_DV=True,
+    )  # fmt: skip
     # Read again, or the masks and addresses of K's loads would hold registers through the loop.
-    span = load_document(inputs.doc.segment, varlen, sizes).k
+    doc = load_document(inputs.doc.segment, varlen, sizes)
+    span = doc.k
     keys = tile_rows(split.n_block * CONFIG.block_n_dkv, span, CONFIG.block_n_dkv, GROUP=1)
-    to_dv = view_key_gradient(dv, workspace, span, kv_head, sizes, CONFIG, IS_DV=True)
+    to_dv = view_key_gradient(
+        dv, workspace, doc, kv_head, max_splits, varlen, sizes, CONFIG, IS_DV=True
+    )
     store_split(to_dv, keys, dv_tile, split, CONFIG.head_dim_v, CONFIG)
     if CONFIG.separate_dk_dv:
-        dk_tile, _ = dkv_mainloop(
-            inputs, keys, split, stats, scoring, CONFIG, WITH_DK=True, WITH_DV=False
+        dk_tile, _ = compute_dkv(
+            inputs, keys, split, stats, varlen, scoring, sizes, CONFIG, WITH_DK=True, WITH_DV=False
         )
-    to_dk = view_key_gradient(dk, workspace, span, kv_head, sizes, CONFIG, IS_DV=False)
+    to_dk = view_key_gradient(
+        dk, workspace, doc, kv_head, max_splits, varlen, sizes, CONFIG, IS_DV=False
+    )
     store_split(to_dk, keys, dk_tile, split, CONFIG.head_dim, CONFIG)
 
     if CONFIG.can_split and split.count > 1:
@@ -208,6 +221,7 @@ def attention_backward(
 ) -> None:
     HAS_DLSE: tl.constexpr = dlse is not None
     IS_CROSS: tl.constexpr = varlen.cu_seqlens_k is not None
+    IS_TREE: tl.constexpr = varlen.tree is not None
     tl.static_assert(CONFIG.block_m == CONFIG.block_n_dkv)
     schedule = BackwardSchedule(cache_tiles, max_inline_seqlen, max_splits, min_split_rows)
     sizes = ProblemSizes(
@@ -216,13 +230,14 @@ def attention_backward(
         window_left=window_left, window_right=window_right,
     )  # fmt: skip
     batch = find_batch(varlen, sizes, CONFIG, COUNT_KEYS=IS_CROSS)
-    batch_blocks, batch_splits = count_splits(batch.docs, schedule, CONFIG)
+    batch_blocks, batch_splits = count_splits(batch.docs, varlen, sizes, schedule, CONFIG)
     work = heavy_tiles_first(batch, batch_blocks * batch_splits, cache_tiles, kv_heads)
     if work.num_tiles == 0:
         return
     doc = load_document(work.segment, varlen, sizes)
-    num_tiles = count_tiles(doc, CONFIG, COUNT_KEYS=IS_CROSS)
-    is_inline = delta_is_inline(doc, max_inline_seqlen)  # then a head's programs start together
+    num_tiles = count_tiles(doc, varlen, sizes, CONFIG, COUNT_KEYS=IS_CROSS)
+    # With an inline delta, a head's programs start together.
+    is_inline = False if IS_TREE else delta_is_inline(doc, max_inline_seqlen)
     section_heads = tl.where(is_inline, 1, cache_tiles // tl.maximum(num_tiles, 1))
     kv_head, tile = head_and_tile(work, section_heads, kv_heads)
 
@@ -240,18 +255,20 @@ def attention_backward(
 
     # Under a causal mask, the programs with a key part get the cheapest query tiles. The others go
     # from the costliest down.
-    n_blocks, splits = count_splits(doc, schedule, CONFIG)
+    n_blocks, splits = count_splits(doc, varlen, sizes, schedule, CONFIG)
     heavy = n_blocks * splits
     m_block = tl.where(tile < heavy, tile, num_tiles - 1 - (tile - heavy))
-    if not IS_CROSS or m_block * CONFIG.block_m < doc.q.seqlen_padded * CONFIG.group:
+    if not (IS_CROSS or IS_TREE) or m_block * CONFIG.block_m < doc.q.seqlen_padded * CONFIG.group:
         query_part(
-            m_block, inputs, for_delta, is_inline, workspace, dq, dsinks, scoring, sizes, CONFIG,
-            HAS_DLSE,
+            m_block, inputs, for_delta, is_inline, workspace, dq, dsinks, varlen, scoring, sizes,
+            CONFIG, HAS_DLSE,
         )  # fmt: skip
 
-    split = find_split(tile, doc, n_blocks, splits, CONFIG)
+    split = find_split(tile, doc, n_blocks, splits, varlen, sizes, CONFIG)
     if split.index < split.count:
         stats = find_row_stats(
             split, inputs, for_delta, is_inline, workspace, sizes, CONFIG, HAS_DLSE
         )
-        key_part(split, inputs, stats, workspace, dk, dv, varlen, scoring, sizes, CONFIG)
+        key_part(
+            split, inputs, stats, workspace, dk, dv, max_splits, varlen, scoring, sizes, CONFIG
+        )

@@ -3,8 +3,8 @@
 The dK/dV loop reads it from the workspace, beside the LSE. These row stats get there in one of
 three ways, which all give the same bits:
 
-- `backward_preprocess` stores them. That reads dO once more, so it serves only long documents, and
-  packs small enough to stay in L2.
+- `backward_preprocess` stores them. That reads dO once more, so it serves only long documents,
+  packs small enough to stay in L2, and trees, whose key tiles read the rows of other segments.
 - In any other document, delta is inline. Each program stores its own query tile's, and signals. A
   document's programs start together, so nearly always all have done so before a dK/dV loop starts.
 - If not, that program computes the rows that it needs into a private copy. None ever waits.

@@ -55,7 +55,8 @@ def load_document(segment: tl.tensor, varlen: VarlenParams, sizes: ProblemSizes)
         )  # fmt: skip
     window_left = tl.minimum(sizes.window_left, k.seqlen)
     window_right = tl.minimum(sizes.window_right, q.seqlen)
-    return DocumentInfo(segment, q, k, window_left, window_right)
+    diagonal = k.seqlen - q.seqlen  # the mask is aligned to the bottom right
+    return DocumentInfo(segment, q, k, diagonal, window_left, window_right, dropout_key=0)
 
 
 @triton.jit

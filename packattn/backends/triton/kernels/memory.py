@@ -42,6 +42,12 @@ def view_input(
 
 
 @triton.jit
+def advance(view: TensorView, tokens: tl.tensor) -> TensorView:
+    ptr = view.ptr + tokens.to(tl.int64) * view.token_stride
+    return TensorView(ptr, view.token_stride, view.head_stride)
+
+
+@triton.jit
 def view_contiguous(
     data: tl.tensor, span: SegmentSpan, heads: tl.tensor, head: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> TensorView:

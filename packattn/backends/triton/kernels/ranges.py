@@ -11,8 +11,8 @@ from packattn.backends.triton.kernels.records import DocumentInfo, TileRows
 
 @triton.jit
 def diagonal_key(query: tl.tensor, doc: DocumentInfo) -> tl.tensor:
-    """The key on a query's diagonal. The mask is aligned to the bottom right."""
-    return query + (doc.k.seqlen - doc.q.seqlen)
+    """The key that has a query's position."""
+    return query + doc.diagonal
 
 
 @triton.jit

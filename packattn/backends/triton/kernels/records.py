@@ -56,6 +56,7 @@ class VarlenParams(NamedTuple):
     seqused_q: Any
     cu_seqlens_k: Any  # None if the keys lie as the queries do
     seqused_k: Any
+    tree: Any  # the table of packattn/tree.py, or None
 
 
 class ScoreParams(NamedTuple):
@@ -105,8 +106,28 @@ class DocumentInfo(NamedTuple):
     segment: Any
     q: Any  # SegmentSpan
     k: Any  # SegmentSpan
+    diagonal: Any  # the key that has the first query's position; it may lie outside the span
     window_left: Any  # clamped to the document's length, so that sums cannot overflow
     window_right: Any
+    dropout_key: Any  # the number under which dropout hashes the first key
+
+
+class PathCursor(NamedTuple):
+    """On the way from a segment to its root: the end of the next run of keys."""
+
+    segment: Any  # the run's last, or -1 if no run is left
+    stop: Any  # the token after it
+    keys_after: Any  # on the path, from there to the first query of the segment that walks
+
+
+class Sweep(NamedTuple):
+    """Steps of the dK/dV loop within one run of a subtree, counted from the subtree's start."""
+
+    next_segment: Any  # where the next run starts
+    stop: Any  # likewise, as a token
+    diagonal: Any
+    first_row: Any
+    steps: Any
 
 
 class SegmentBatch(NamedTuple):
@@ -114,6 +135,7 @@ class SegmentBatch(NamedTuple):
 
     docs: Any  # a DocumentInfo of vectors
     tiles: Any  # of each segment, for one KV head
+    priority: Any  # the highest runs first
     first_slot: Any
     is_last: Any
 

@@ -7,7 +7,8 @@ segment it sizes the grid for any `cu_seqlens`, which the host need not read. A 
 
 Segments are scheduled in batches of 32. A search over the bound finds a program's batch. Within a
 batch tiles are counted exactly, and the longest segment goes first, so that a launch ends on light
-work. The spare programs come last, and exit.
+work. Of trees the largest goes first, and within it the largest subtree. The spare programs come
+last, and exit.
 
     cu_seqlens   0, 70, 75, 200             block_m = 64, two KV heads
     segment      0 0 0 0 2 2 2 2 1 1 . . . .
@@ -28,12 +29,25 @@ from packattn.backends.triton.kernels.records import (
     VarlenParams,
     WorkRange,
 )
+from packattn.backends.triton.kernels.trees import (
+    SPLIT_KEYS_BEFORE,
+    TREE_TOKENS,
+    lookup,
+    subtree_seqlen,
+    subtree_splits,
+)
 
 LANES = tl.constexpr(32)  # of a warp: the probes of a search, and the segments in a batch
 
 
 @triton.jit
-def count_tiles(doc: DocumentInfo, CONFIG: tl.constexpr, COUNT_KEYS: tl.constexpr) -> tl.tensor:
+def count_tiles(
+    doc: DocumentInfo,
+    varlen: VarlenParams,
+    sizes: ProblemSizes,
+    CONFIG: tl.constexpr,
+    COUNT_KEYS: tl.constexpr,
+) -> tl.tensor:
     """With `COUNT_KEYS`, a segment gets enough tiles for its keys as well as for its queries."""
     rows = doc.q.seqlen_padded * CONFIG.group
     if COUNT_KEYS:
@@ -42,7 +56,11 @@ def count_tiles(doc: DocumentInfo, CONFIG: tl.constexpr, COUNT_KEYS: tl.constexp
         rows = tl.where(longer_seqlen(doc) >= CONFIG.min_seqlen, rows, 0)
     if CONFIG.max_seqlen is not None:
         rows = tl.where(longer_seqlen(doc) <= CONFIG.max_seqlen, rows, 0)
-    return tl.cdiv(rows, CONFIG.block_m)
+    tiles = tl.cdiv(rows, CONFIG.block_m)
+    if varlen.tree is not None and CONFIG.can_split:
+        n_blocks = tl.cdiv(doc.k.seqlen, CONFIG.block_n_dkv)
+        tiles = tl.maximum(tiles, n_blocks * subtree_splits(doc, varlen, sizes))
+    return tiles
 
 
 @triton.jit
@@ -57,6 +75,8 @@ def slots_before(
     rows = clamp(tl.load(varlen.cu_seqlens_q + segment), 0, sizes.total_q) * CONFIG.group
     if COUNT_KEYS:
         rows += clamp(tl.load(varlen.cu_seqlens_k + segment), 0, sizes.total_k)
+    if varlen.tree is not None and CONFIG.can_split:
+        rows += tl.minimum(lookup(varlen, segment, SPLIT_KEYS_BEFORE), sizes.total_k)
     return rows // CONFIG.block_m + segment
 
 
@@ -101,15 +121,20 @@ def find_batch(
 
     segments = origin + low * LANES + tl.arange(0, LANES)
     docs = load_document(tl.maximum(segments, 0), varlen, sizes)
-    tiles = tl.where(segments >= 0, count_tiles(docs, CONFIG, COUNT_KEYS), 0)
-    return SegmentBatch(docs, tiles, first_slot, low == last)
+    tiles = tl.where(segments >= 0, count_tiles(docs, varlen, sizes, CONFIG, COUNT_KEYS), 0)
+    priority = tiles
+    if varlen.tree is not None:  # a tree stays together, so that its segments meet in L2
+        priority = lookup(varlen, docs.segment, TREE_TOKENS).to(tl.int64) << 32
+        priority += subtree_seqlen(docs, varlen, sizes)
+    return SegmentBatch(docs, tiles, priority, first_slot, low == last)
 
 
 @triton.jit
 def sum_over_earlier(values: tl.tensor, batch: SegmentBatch) -> tl.tensor:
-    """A segment runs earlier than another if it has more tiles, or as many and a lower index."""
+    """A segment runs earlier than another by its priority, and then by its lower index."""
     lane = tl.arange(0, LANES)
-    is_earlier = batch.tiles[:, None] + (lane[:, None] < lane[None, :]) > batch.tiles[None, :]
+    priority = batch.priority
+    is_earlier = priority[:, None] + (lane[:, None] < lane[None, :]) > priority[None, :]
     return tl.sum(tl.where(is_earlier, values[:, None], 0), 0)
 
 

@@ -117,6 +117,7 @@ def dropout_scale(
     seed = tl.load(scoring.dropout_seed)
     token = (doc.q.start + queries.first_token + queries.token).to(tl.uint32)
     row = mix(mix(token ^ seed.to(tl.uint32)) + (first_head + queries.head).to(tl.uint32))
-    column = mix((keys.first_token + keys.token).to(tl.uint32) ^ (seed >> 32).to(tl.uint32))
+    key = (doc.dropout_key + keys.first_token + keys.token).to(tl.uint32)
+    column = mix(key ^ (seed >> 32).to(tl.uint32))
     draw = (mix(along(row, Q_AXIS) ^ along(column, 1 - Q_AXIS)) >> SPARE_BITS).to(tl.int32)
     return tl.where(draw < scoring.drop_below, 0.0, scoring.keep_gain)

@@ -12,6 +12,8 @@ another. The cuts depend on the document and the head counts alone.
                  0 0 0 0 . .
                  0 0 0 0 0 .
                  0 0 0 0 0 0
+
+In a tree the rows are those of the segment's subtree, and the table may call for more splits.
 """
 
 import triton
@@ -26,28 +28,50 @@ from packattn.backends.triton.kernels.records import (
     DkvSplit,
     DocumentInfo,
     KeyGradient,
+    ProblemSizes,
     TensorView,
     TileRows,
+    VarlenParams,
+)
+from packattn.backends.triton.kernels.trees import (
+    load_subtree,
+    subtree_q_range,
+    subtree_seqlen,
+    subtree_splits,
 )
 
 
 @triton.jit
 def count_splits(
-    doc: DocumentInfo, schedule: BackwardSchedule, CONFIG: tl.constexpr
+    doc: DocumentInfo,
+    varlen: VarlenParams,
+    sizes: ProblemSizes,
+    schedule: BackwardSchedule,
+    CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A document's key tiles, and the programs that each gets. It has that many query tiles."""
+    """A document's key tiles, and the programs that each gets. It has that many tiles or more."""
     n_blocks = tl.cdiv(doc.k.seqlen, CONFIG.block_n_dkv)
     splits = 1
     if CONFIG.can_split:
         rows = doc.q.seqlen * CONFIG.group
         room = tl.cdiv(rows, CONFIG.block_m) // tl.maximum(n_blocks, 1)
+        if varlen.tree is not None:
+            rows = subtree_seqlen(doc, varlen, sizes) * CONFIG.group
         splits = clamp(tl.minimum(rows // schedule.min_split_rows, room), 1, schedule.max_splits)
+        if varlen.tree is not None:
+            splits = tl.maximum(splits, subtree_splits(doc, varlen, sizes))
     return n_blocks, splits
 
 
 @triton.jit
 def find_split(
-    tile: tl.tensor, doc: DocumentInfo, n_blocks: tl.tensor, splits: tl.tensor, CONFIG: tl.constexpr
+    tile: tl.tensor,
+    doc: DocumentInfo,
+    n_blocks: tl.tensor,
+    splits: tl.tensor,
+    varlen: VarlenParams,
+    sizes: ProblemSizes,
+    CONFIG: tl.constexpr,
 ) -> DkvSplit:
     """The share of dK and dV that goes with a tile of the scheduler.
 
@@ -58,7 +82,12 @@ def find_split(
     n_block = tl.where(is_padding, tile - n_blocks * (splits - 1), tile // splits)
     index = tl.where(is_padding, 0, tile % splits)
     first_key = n_block * CONFIG.block_n_dkv
-    start, stop = tile_q_range(tile_rows(first_key, doc.k, CONFIG.block_n_dkv, GROUP=1), doc)
+    keys = tile_rows(first_key, doc.k, CONFIG.block_n_dkv, GROUP=1)
+    if varlen.tree is None:
+        start, stop = tile_q_range(keys, doc)
+    else:
+        doc = load_subtree(doc, varlen, sizes)
+        start, stop = subtree_q_range(keys, doc, varlen)
     first_step = start * CONFIG.group // STEP
     steps = tl.where(start < stop, tl.cdiv(stop * CONFIG.group, STEP) - first_step, 0)
     count = 1

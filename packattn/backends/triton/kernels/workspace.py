@@ -4,6 +4,9 @@
     row stats   [1 + PRIVATE_COPIES, kv_heads, total_q * group, 2]        -lse * log2(e), and delta
     partials    [max_splits, kv_heads, total_k, head_dim + head_dim_v]    only if tiles can be split
 
+For trees, the partials start with one more such plane. A segment that has more than `max_splits`
+keeps them there, as `[splits, seqlen]`, from the key that the tree's table gives it.
+
 The first plane of counters has, at a document's first query, how many of its tiles have stored
 their row stats. The second has, at a key tile's first key, how many of its splits have arrived.
 """
@@ -13,12 +16,14 @@ import triton.language as tl
 
 from packattn.backends.triton.kernels.memory import view_contiguous
 from packattn.backends.triton.kernels.records import (
+    DocumentInfo,
     KernelConfig,
     KeyGradient,
     ProblemSizes,
-    SegmentSpan,
     TensorView,
+    VarlenParams,
 )
+from packattn.backends.triton.kernels.trees import SPLIT_KEYS_BEFORE, lookup, subtree_splits
 
 PRIVATE_COPIES = tl.constexpr(8)  # of the row stats: one for each key tile of a short document
 COUNTER_RUN = tl.constexpr(32)  # the tokens are rounded up to a multiple of this
@@ -31,11 +36,13 @@ def counter_runs(sizes: ProblemSizes) -> int:
     return runs
 
 
-def workspace_size(config: KernelConfig, sizes: ProblemSizes, max_splits: int) -> int:
+def workspace_size(
+    config: KernelConfig, sizes: ProblemSizes, max_splits: int, has_tree: bool
+) -> int:
     size = 2 * counter_runs(sizes) * COUNTER_RUN.value
     size += (1 + PRIVATE_COPIES.value) * (sizes.total_q + sizes.total_q % 2) * config.group * 2
-    if max_splits > 1:
-        size += max_splits * sizes.total_k * (config.head_dim + config.head_dim_v)
+    planes = max_splits * (max_splits > 1) + (has_tree and config.can_split)
+    size += planes * sizes.total_k * (config.head_dim + config.head_dim_v)
     return int(sizes.kv_heads * size)
 
 
@@ -74,8 +81,10 @@ def row_stats_ptr(
 def view_key_gradient(
     gradient: tl.tensor,
     workspace: tl.tensor,
-    span: SegmentSpan,
+    doc: DocumentInfo,
     kv_head: tl.tensor,
+    max_splits: tl.tensor,
+    varlen: VarlenParams,
     sizes: ProblemSizes,
     CONFIG: tl.constexpr,
     IS_DV: tl.constexpr,
@@ -84,11 +93,17 @@ def view_key_gradient(
     HEAD_DIM: tl.constexpr = CONFIG.head_dim_v if IS_DV else CONFIG.head_dim
     first = row_stats_ptr(workspace, 1 + PRIVATE_COPIES, 0, 0, sizes, CONFIG.group)
     first += CONFIG.head_dim if IS_DV else 0
-    row = kv_head.to(tl.int64) * sizes.total_k + span.start
+    row = kv_head.to(tl.int64) * sizes.total_k + doc.k.start
+    split_rows = sizes.kv_heads.to(tl.int64) * sizes.total_k
+    if varlen.tree is not None:
+        has_more = subtree_splits(doc, varlen, sizes) > max_splits
+        to_own_rows = lookup(varlen, doc.segment, SPLIT_KEYS_BEFORE) - doc.k.start
+        row += tl.where(has_more, to_own_rows, split_rows)
+        split_rows = tl.where(has_more, doc.k.seqlen, split_rows)
     return KeyGradient(
-        result=view_contiguous(gradient, span, sizes.kv_heads, kv_head, HEAD_DIM),
+        result=view_contiguous(gradient, doc.k, sizes.kv_heads, kv_head, HEAD_DIM),
         partials=TensorView(first + row * WIDTH, WIDTH, 0),
-        split_stride=sizes.kv_heads.to(tl.int64) * sizes.total_k * WIDTH,
+        split_stride=split_rows * WIDTH,
     )
 
 

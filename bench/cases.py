@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from packattn.bench import workloads
+from packattn.bench import packs
 from packattn.bench.case import Case
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 
@@ -17,7 +17,8 @@ def make_case(workload: str, tokens: int, shape: str) -> Case:
     if not (match := re.fullmatch(r"([1-9]\d*)/([1-9]\d*)x([1-9]\d*)", shape)):
         raise ValueError(f"a shape is heads, KV heads and head dim, as in 32/8x128; got {shape!r}")
     heads, kv_heads, head_dim = map(int, match.groups())
+    _, lengths, parents = packs.named(workload, tokens)
     return Case(
-        workload, tuple(workloads.lengths_of(workload, tokens)), heads=heads, kv_heads=kv_heads,
-        head_dim=head_dim, dtype=torch.bfloat16, device=torch.device("cpu"),
+        workload, lengths, parents=parents, heads=heads, kv_heads=kv_heads, head_dim=head_dim,
+        dtype=torch.bfloat16, device=torch.device("cpu"),
     )  # fmt: skip

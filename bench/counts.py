@@ -16,15 +16,16 @@ import torch
 
 import emulator
 from bench import cases, fa4
-from bench.contenders import CONTENDERS, PEER_VERSIONS, PEERS
+from bench.contenders import CONTENDERS, KERNELS, PEER_VERSIONS, PEERS, forms_for, why_unable
 from emulator import machine_code
 from packattn import tables
 from packattn.backend_checks import accuracy
 from packattn.bench import results, workloads
 from packattn.bench.case import Case
+from packattn.bench.contenders import kernel_of
 
 _HEADER = "touched", "requested", "FLOPs", "PTX", "SASS"
-_WIDTHS = (22, *(max(len(title), 5) for title in (*_HEADER, "launches", *_HEADER)))
+_WIDTHS = (26, *(max(len(title), 5) for title in (*_HEADER, "launches", *_HEADER)))
 
 
 class Counts(NamedTuple):
@@ -49,7 +50,7 @@ def checked_launches(contender: str, case: Case, arch: str) -> list[emulator.Lau
     inputs = case.inputs()
     with emulator.gpu(arch) as gpu:
         forward, backward = CONTENDERS[contender](case, inputs)
-    accuracy.compare_large(forward | backward, inputs, case.offsets, causal=case.causal)
+    accuracy.compare_large(forward | backward, inputs, case.boundaries(), causal=case.causal)
     return gpu.launches
 
 
@@ -109,10 +110,8 @@ def _arguments() -> argparse.Namespace:
         arguments.shapes = [
             f"{group}/1x{arguments.head_dim or 128}" for group in arguments.groups or (1, 4)
         ]
-    if arguments.contenders is None:
-        ours = (name for name in CONTENDERS if name not in PEER_VERSIONS)
-        arguments.contenders = [PEERS[arguments.arch], *ours]
-    if "flash-attn-4" in arguments.contenders and arguments.arch != fa4.package.ARCH:
+    kernels = map(kernel_of, arguments.contenders or ())
+    if "flash-attn-4" in kernels and arguments.arch != fa4.package.ARCH:
         parser.error(f"flash-attn-4 needs --arch {fa4.package.ARCH}")
     return arguments
 
@@ -123,18 +122,27 @@ def main() -> None:
         results.require_writable(arguments.json)
     grid = itertools.product(arguments.workloads, arguments.shapes or cases.SHAPES)
     packs = [(shape, cases.make_case(name, arguments.tokens, shape)) for name, shape in grid]
-    peer = next((x for x in arguments.contenders if x in PEER_VERSIONS), PEERS[arguments.arch])
+    kernels = map(kernel_of, arguments.contenders or ())
+    peer = next((name for name in kernels if name in PEER_VERSIONS), PEERS[arguments.arch])
+    defaults = [peer, *(name for name in KERNELS if name not in PEER_VERSIONS)]
 
     result = start_result(arguments.arch, peer)
     print("Bytes and FLOPs are multiples of the minimum. Instructions, of the PTX and of the")
     print("machine code, are a warp's, for each token and head. The figures after the launches")
     print(f"are those counts divided by {peer}'s.")
+    if any(case.has_trees for _, case in packs):
+        print(f"On trees, a shared token counts once, and the divisor is {peer}-repeated.")
     for shape, case in packs:
         print(f"\n{tables.row([f'{case.workload}, {shape}', *_HEADER, 'launches'], _WIDTHS)}")
         found: dict[str, dict[str, int]] = {}
-        for name in sorted(arguments.contenders, key=lambda name: name != peer):
+        (baseline,) = forms_for(case, [peer])
+        names = arguments.contenders or forms_for(case, defaults)
+        for name in sorted(names, key=lambda name: name != baseline):
+            if reason := why_unable(name, case):
+                print(f"  {name}: {reason}")
+                continue
             found[name] = record(name, case, arguments.arch)
-            print(_row(name, found[name], case, found.get(peer)), flush=True)
+            print(_row(name, found[name], case, found.get(baseline)), flush=True)
         result["cases"].append(case.summary() | {"contenders": found})
         if arguments.json:
             results.write(arguments.json, result)

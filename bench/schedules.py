@@ -17,7 +17,7 @@ import torch
 
 import emulator
 from bench.cases import SHAPES, make_case
-from bench.contenders import CONTENDERS
+from bench.contenders import CONTENDERS, forms_for, why_unable
 from emulator.targets import TARGETS
 from packattn import tables
 from packattn.bench import results
@@ -82,7 +82,7 @@ def main() -> None:
     add("--workloads", nargs="+", default=["gsm8k", "openchat"], metavar="NAME")
     add("--tokens", nargs="+", type=int, default=[4096])
     add("--shapes", nargs="+", default=SHAPES, metavar="HEADS/KV_HEADSxHEAD_DIM")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=["cuda", "triton"])
+    add("--contenders", nargs="+", choices=CONTENDERS, help="by default, cuda and triton")
     add("--launches", action="store_true", help="also print a row for each launch")
     add("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -97,10 +97,12 @@ def main() -> None:
     for workload, tokens, shape in itertools.product(*grid):
         case = make_case(workload, tokens, shape)
         print(f"\n{tables.row([f'{workload}, {tokens}, {shape}', *_HEADER * 2], _WIDTHS)}")
-        contenders = {
-            name: _report(name, case, arguments.arch, arguments.launches)
-            for name in arguments.contenders
-        }
+        contenders = {}
+        for name in arguments.contenders or forms_for(case, ["cuda", "triton"]):
+            if reason := why_unable(name, case):
+                print(f"  {name}: {reason}")
+            else:
+                contenders[name] = _report(name, case, arguments.arch, arguments.launches)
         result["cases"].append(case.summary() | {"contenders": contenders})
         if arguments.json:
             results.write(arguments.json, result)

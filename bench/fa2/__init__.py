@@ -33,6 +33,8 @@ def run(case: Case, inputs: Inputs) -> Iterator[Results]:
     """Allocates as `flash_attn_varlen_func` does with its defaults. Call it in `emulator.gpu`."""
     if case.dtype != torch.bfloat16 or not case.causal:
         raise ValueError("only FlashAttention's causal bfloat16 kernels are compiled")
+    if case.has_trees:
+        raise ValueError("FlashAttention 2 takes no trees")
     q, k, v, d_out, _ = inputs
     out, d_q, d_k, d_v = map(torch.empty_like, (q, q, k, v))
     rows = case.tokens + _SPARE_ROWS * len(case.lengths)

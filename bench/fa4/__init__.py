@@ -23,6 +23,8 @@ _FILLED_BY_A_BLOCK = 4096  # words
 
 def run(case: Case, inputs: Inputs) -> Iterator[Results]:
     """Calls `flash_attn_varlen_func` with its defaults, on a stand-in for sm_90."""
+    if case.has_trees:
+        raise ValueError("FlashAttention 4 takes no trees")
     q, k, v = (x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
     cu_seqlens, longest = torch.tensor(case.offsets, dtype=torch.int32), max(case.lengths)
     with _interface() as interface:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from packattn.bench import options
-from packattn.bench.contenders import backend_of
+from packattn.bench import options, tree_workloads
+from packattn.bench.contenders import FORMS, backend_of, kernel_of
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
 
@@ -22,7 +22,16 @@ _MODEL_SHAPES = tuple(
     for tokens in (4096, 16384)
 )
 _OURS = ("packattn-cuda", "packattn-cuda-nondet", "packattn-triton")
-_PEERS = ("flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen", "cudnn", "flex")
+_FLASH = ("flash-attn-2", "flash-attn-3", "flash-attn-4", "torch-varlen")
+_PEERS = (*_FLASH, "cudnn", "flex")
+_TREE_SHAPE = "32/8x128@12288"  # two of `tree_workloads.EXACT`
+_TREE_CONTENDERS = (
+    "packattn-triton",
+    "packattn-cuda-repeated",
+    "packattn-triton-repeated",
+    *(f"{name}-{form}" for name in _FLASH for form in FORMS),
+    "flex",
+)
 _CORES = 16
 TUNE_BUDGET = 120.0  # seconds
 
@@ -58,15 +67,23 @@ def stages(
     skip_reasons = {"cuda": no_cuda, "triton": no_gpu, "torch": None}
     sm80 = {"PACKATTN_CUDA_KERNELS": "sm80"}
 
-    def bench(workloads: Sequence[str], shapes: Sequence[str], names: Sequence[str]) -> list[str]:
+    def is_kept(name: str) -> bool:
+        return not {name, kernel_of(name), backend_of(name)} & {*dropped}
+
+    def bench(
+        workloads: Sequence[str],
+        shapes: Sequence[str],
+        names: Sequence[str],
+        cpu_peer: str = "sdpa-loop",
+    ) -> list[str]:
         if not arch:
-            shapes, names = ["4/2x16@128"], [*names[:1], "packattn-torch", "sdpa-loop"]
+            shapes, names = ["4/2x16@128"], [*names[:1], "packattn-torch", cpu_peer]
         return [
             *packattn, "bench", "--isolate", "--json", RESULT,
             "--seconds", "2.4" if arch else "0.1",
             "--time-limit", f"{30 * slowness:g}", "--compile-limit", f"{150 * slowness:g}",
             "--workloads", *workloads, "--shapes", *shapes,
-            "--contenders", *(name for name in names if not {name, backend_of(name)} & {*dropped}),
+            "--contenders", *filter(is_kept, names),
         ]  # fmt: skip
 
     def for_backend(backend: str, command: Sequence[str], limit: float, group: str) -> ReportStage:
@@ -109,6 +126,7 @@ def stages(
 
     fastest, gqa = (*_OURS, *_PEERS), HEADLINE_SHAPES[:1]
     fixed = [f"fixed-{length}" for length in (FIXED_LENGTHS[::3] if arch else FIXED_LENGTHS[:1])]
+    trees = [*tree_workloads.DRAWN, tree_workloads.EXACT] if arch else ["tree-32+4x24"]
     headline = bench(HEADLINE_WORKLOADS, HEADLINE_SHAPES, fastest) + ["--build"] * (not no_cuda)
     training = [python, "-m", "bench.training_step", "--workloads", "sst2", "gsm8k"]
     tune = [*packattn, "tune", "--budget", f"{tune_budget:g}", "--head-dims", "64", "128"]
@@ -137,6 +155,9 @@ def stages(
         )._replace(environment=sm80, needs=["sm80"], skip_reason=no_hopper),
         "tune": timing(tune, tune_budget + 80)._replace(skip_reason=no_gpu),
         "bench-models": timing(bench(HEADLINE_WORKLOADS, _MODEL_SHAPES, fastest), 300),
+        "bench-trees": timing(
+            bench(trees, [_TREE_SHAPE], _TREE_CONTENDERS, cpu_peer="sdpa-loop-repeated"), 120
+        ),
         "bench-short": timing(
             bench(SHORT_SETS, [*gqa, "32/32x128@16384"], [*fastest, "sdpa-padded"]), 150
         ),

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from packattn.backend_checks.config import Inputs
+from packattn.bench.forest import Forest
+from packattn.layout import Boundaries, Layout
 
 
 class Cost(NamedTuple):
@@ -19,7 +22,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One pack of documents at one shape. `workload` names where its lengths came from."""
+    """One pack of documents or trees at one shape. `workload` names where its lengths came from."""
 
     workload: str
     lengths: tuple[int, ...]
@@ -31,6 +34,7 @@ class Case:
     device: torch.device
     causal: bool = True
     model: str | None = None  # that the shape was taken from
+    parents: tuple[int, ...] | None = None  # with these, `lengths` are the segments of trees
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -38,6 +42,30 @@ class Case:
                 f"the heads must be a multiple of the KV heads, got {self.heads} and "
                 f"{self.kv_heads}"
             )
+        if self.has_trees and not self.causal:
+            raise ValueError(f"{self.workload} is a pack of trees, which is timed only as causal")
+
+    @property
+    def has_trees(self) -> bool:
+        return self.parents is not None
+
+    @property
+    def forest(self) -> Forest:
+        """Plain documents are roots."""
+        return Forest(self.lengths, self.parents or (-1,) * len(self.lengths))
+
+    def with_documents(self, lengths: Iterable[int]) -> Case:
+        """The same shape, on plain documents."""
+        return replace(self, lengths=tuple(lengths), parents=None)
+
+    def layout(self) -> Layout:
+        if self.parents is None:
+            return Layout.from_lengths(self.lengths).to(self.device)
+        return Layout.from_tree(self.lengths, self.parents).to(self.device)
+
+    def boundaries(self) -> Boundaries:
+        """Bare offsets, where they say enough."""
+        return self.layout() if self.has_trees else self.offsets
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -57,7 +85,8 @@ class Case:
 
     @cached_property
     def visible_pairs(self) -> int:
-        return sum(map(self.pairs_in, self.lengths))
+        paths = zip(self.lengths, self.forest.path_lengths(), strict=True)
+        return sum(self.pairs_in(own) + own * (path - own) for own, path in paths)
 
     @property
     def forward_cost(self) -> Cost:
@@ -84,11 +113,17 @@ class Case:
 
     def summary(self) -> dict[str, Any]:
         """For a result file, whose keys are fixed: `head_size` is the head dim."""
+        paths = self.forest.repeated_lengths()
+        sharing = {
+            "segments": len(self.lengths),
+            "paths": len(paths),
+            "repeated_tokens": sum(paths),
+        }
         return {
             "workload": self.workload,
             "tokens": self.tokens,
-            "documents": len(self.lengths),
-            "longest": max(self.lengths),
+            "documents": self.forest.parents.count(-1),
+            "longest": max(paths),
             "visible_pairs": self.visible_pairs,
             "heads": self.heads,
             "kv_heads": self.kv_heads,
@@ -96,4 +131,5 @@ class Case:
             "dtype": str(self.dtype).removeprefix("torch."),
             "causal": self.causal,
             **({"model": self.model} if self.model else {}),
+            **(sharing if self.has_trees else {}),
         }

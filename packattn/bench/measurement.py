@@ -22,6 +22,7 @@ from packattn.bench import memory, timer
 from packattn.bench.case import Case
 from packattn.bench.ceilings import Ceilings
 from packattn.bench.contenders.base import Contender, Unavailable
+from packattn.bench.forest import Forest
 
 ContenderFactory: TypeAlias = Callable[[Case], Contender]
 ContenderRecord: TypeAlias = dict[str, Any]  # its `status` is ok, unavailable, wrong or failed
@@ -29,6 +30,7 @@ ContenderRecord: TypeAlias = dict[str, Any]  # its `status` is ok, unavailable, 
 _LONGEST_CALL = 30.0  # seconds, at the matmul ceiling
 _MIN_SAMPLES = 2  # of each phase, in one round
 _SMALL_PACK = (17, 111)
+_SMALL_TREE = Forest((47, 17, 64), (-1, 0, 0))
 
 
 class Measurement(NamedTuple):
@@ -56,11 +58,12 @@ class _PreparedContender:
     def step(self) -> None:
         self.backward(self.forward())
 
-    def results(self) -> Results:
-        out = self.forward()
-        dq, dk, dv = self.backward(out)
-        arranged = {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
-        return {name: self.contender.restore(x) for name, x in arranged.items()}
+    def results(self, d_out: Tensor) -> Results:
+        """On the case's own tokens. Only this `d_out` has zeros, which a GPU multiplies faster."""
+        contender, out = self.contender, self.forward()
+        found = torch.autograd.grad(out, (self.q, self.k, self.v), contender.arrange_once(d_out))
+        dq, dk, dv = map(contender.restore_gradient, found)
+        return {"out": contender.restore(out.detach()), "dq": dq, "dk": dk, "dv": dv}
 
     def peak_bytes(self) -> int | None:
         """Of the inputs, the set-up and a forward and backward."""
@@ -87,12 +90,14 @@ def start(
     if not all(records):  # load the reference's libraries now, while others load theirs
         case = small(cases[0])
         for dtype in torch.float32, case.dtype:
-            blocked_reference.dense(case.inputs(), case.offsets, dtype, device=device)
+            blocked_reference.dense(case.inputs(), case.boundaries(), dtype, device=device)
     return records
 
 
 def small(case: Case) -> Case:
-    return dataclasses.replace(case, lengths=_SMALL_PACK)
+    if case.has_trees:
+        return dataclasses.replace(case, lengths=_SMALL_TREE.lengths, parents=_SMALL_TREE.parents)
+    return case.with_documents(_SMALL_PACK)
 
 
 def warm_up(make: ContenderFactory, case: Case) -> ContenderRecord | None:
@@ -122,7 +127,7 @@ def measure(
         record: ContenderRecord = {"status": "ok"}
         if check:
             record["error"] = accuracy.compare_large(
-                prepared.results(), inputs, case.offsets, causal=case.causal
+                prepared.results(inputs.d_out), inputs, case.boundaries(), causal=case.causal
             )
             record["peak_bytes"] = prepared.peak_bytes()
         else:
@@ -152,7 +157,7 @@ def _require_affordable(contender: Contender, ceilings: Ceilings) -> None:
     total = memory.total_bytes(case.device)
     if total is not None and contender.extra_bytes() > total // 4:
         raise Unavailable(
-            f"its mask or padding would take {contender.extra_bytes() / 2**30:.0f} GiB"
+            f"its mask, padding or copies would take {contender.extra_bytes() / 2**30:.0f} GiB"
         )
     waste = contender.pairs() / case.visible_pairs
     flops = waste * (case.forward_cost.flops + case.backward_cost.flops)

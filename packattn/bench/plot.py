@@ -1,4 +1,7 @@
-"""Results as a picture: a row for each shape, with data sets as bars and fixed lengths as lines."""
+"""Results as a picture: a row for each shape, with data sets as bars and fixed lengths as lines.
+
+Trees get a row of their own, in which the colour gives the kernel and the hatching the form.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from packattn.bench import results, table
-from packattn.bench.contenders import CONTENDERS
+from packattn.bench.contenders import KERNELS, form_of, kernel_of
 
 # packattn in warm colours, FlashAttention's kernels in blue, the rest in green and grey.
 _PALETTE = (
     "#d62728", "#8c1515", "#ff7f0e", "#e6a817", "#6baed6", "#2171b5", "#08306b", "#9e9ac8",
     "#17becf", "#74c476", "#238b45", "#bdbdbd", "#8a8a8a", "#4d4d4d",
 )  # fmt: skip
-_COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
+_COLOURS = dict(zip(KERNELS, _PALETTE, strict=True))
+_HATCHES = {None: None, "repeated": "////", "gathered": "...."}
 _MOST_LABELS = 56  # that fit side by side
 
 
@@ -31,7 +35,8 @@ def draw(result: dict[str, Any], path: Path) -> None:
     panels: defaultdict[str, defaultdict[bool, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for case in result["cases"]:
         if table.timed(case):
-            panels[table.shape_of(case)][_fixed_length(case) is not None].append(case)
+            title = table.shape_of(case) + ", trees" * table.has_trees(case)
+            panels[title][_fixed_length(case) is not None].append(case)
     if not panels:
         raise ValueError("there is nothing to plot, because no contender ran")
 
@@ -82,7 +87,10 @@ def _bars(axes: Any, cases: list[dict[str, Any]], unit: float) -> None:
     width = 0.8 / len(series)
     for place, (name, rates) in enumerate(series.items()):
         centres = [index - 0.4 + (place + 0.5) * width for index in rates]
-        bars = axes.bar(centres, list(rates.values()), width, label=name, color=_COLOURS[name])
+        bars = axes.bar(
+            centres, list(rates.values()), width, label=name, color=_COLOURS[kernel_of(name)],
+            hatch=_HATCHES[form_of(name)], edgecolor="white", linewidth=0,
+        )  # fmt: skip
         # Rates span two orders of magnitude, so the lowest bars cannot be read from the axis.
         if len(series) * len(cases) <= _MOST_LABELS:
             axes.bar_label(bars, fmt=table.figure, fontsize=6, rotation=90, padding=2)

@@ -33,6 +33,7 @@ QUANTILES = {
 SHORT_SETS = ("sst2", "alpaca", "gsm8k", "squad")
 LONG_SETS = ("openchat", "r1")
 FIXED_LENGTHS = tuple(32 << doubling for doubling in range(10))  # 32 to 16,384
+_FIXED = re.compile(r"fixed-([1-9]\d*)")
 _SKEWED_SHORT = 64
 
 
@@ -43,9 +44,13 @@ def draw(name: str, tokens: int, seed: int = 0) -> list[int]:
     generator = random.Random(seed)
     lengths = []
     while tokens > 0:
-        lengths.append(min(_quantile(QUANTILES[name], generator.random()), tokens))
+        lengths.append(min(draw_one(name, generator), tokens))
         tokens -= lengths[-1]
     return lengths
+
+
+def draw_one(name: str, generator: random.Random) -> int:
+    return _quantile(QUANTILES[name], generator.random())
 
 
 def _quantile(known: tuple[int, ...], share: float) -> int:
@@ -55,6 +60,10 @@ def _quantile(known: tuple[int, ...], share: float) -> int:
     return round(known[upper - 1] * math.pow(known[upper] / known[upper - 1], part))
 
 
+def has(name: str) -> bool:
+    return name in QUANTILES or name == "skewed" or bool(_FIXED.fullmatch(name))
+
+
 def lengths_of(name: str, tokens: int, seed: int = 0) -> list[int]:
     """A pack from a data set, from `fixed-N` (documents of N tokens), or from `skewed`."""
     if name in QUANTILES:
@@ -62,7 +71,7 @@ def lengths_of(name: str, tokens: int, seed: int = 0) -> list[int]:
     if name == "skewed":
         # The long document comes last, where a grid that runs in order starts it too late.
         return [*_fill(lambda: _SKEWED_SHORT, tokens // 2), tokens - tokens // 2]
-    if match := re.fullmatch(r"fixed-([1-9]\d*)", name):
+    if match := _FIXED.fullmatch(name):
         length = int(match[1])
         if length > tokens:
             raise ValueError(f"{name} needs a pack of at least {length} tokens, got {tokens}")

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from packattn import devices
-from packattn.bench import options, plot, results, runner, table, workloads
+from packattn.bench import options, packs, plot, results, runner, table, workloads
 from packattn.bench.case import Case
-from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours
+from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours, suited_to
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.processes import BenchmarkSettings
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add("--quick", action="store_true", help="smaller defaults, which end within a minute on a CPU")
     add("--workloads", nargs="+", metavar="NAME",
-        help=f"{', '.join(workloads.QUANTILES)}, skewed, or fixed-N for documents of N tokens")
+        help=f"{packs.NAMES}, which is a prompt of 2,048 tokens with 16 responses of 256")
     add("--lengths", type=Path, metavar="FILE",
         help="draw a pack from your own lengths: a JSON list, or lines of length or length,count")
     add("--model", nargs="+", type=options.model, metavar="NAME",
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in place of those five: heads/KV heads x head dim @ tokens, as in 32/8x128@16384")
     add("--dtype", choices=options.DTYPES, help="default: bfloat16 on a GPU, else float32")
     add("--non-causal", action="store_true", help="let a query see all of its document")
-    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
+    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME",
+        help=f"{', '.join(CONTENDERS)} (default: those that suit the workloads)")
     devices.add_argument(parser)
     add("--seconds", type=options.seconds, metavar="S",
         help="for each case, in equal shares for its contenders (default: 4 on a GPU, else 1.5)")
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = devices.resolve(arguments.device)
     cases = choose_cases(arguments, device)
     names = arguments.contenders or [
-        name for name in CONTENDERS if not (arguments.quick and name in SLOW_TO_COMPILE)
+        name for name in suited_to(cases) if not (arguments.quick and name in SLOW_TO_COMPILE)
     ]
     settings = _settings(arguments, device, names)
     if arguments.json:
@@ -93,6 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
                     f"copying, {table.flop_rate(bench.ceilings.flops_per_second)} "
                     f"multiplying.\n{table.LEGEND}"
                 )
+                if any(case.has_trees for case in cases):
+                    print(table.TREE_LEGEND)
             records = [bench.record(index) for index in range(len(cases))]
             if arguments.json:  # each time, so that a run that is cut short keeps what it has
                 begun = [record for record in records if record["contenders"]]
@@ -101,7 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"\n{table.case_table(records[printed])}", flush=True)
                 printed += 1
 
-    for section in filter(None, (table.absences(records), table.summary(records))):
+    sections = table.absences(records), table.summary(records), table.tree_summary(records)
+    for section in filter(None, sections):
         print(f"\n{section}")
     if not any(map(table.timed, records)):
         return 1
@@ -137,16 +141,16 @@ def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Ca
     on_gpu = device.type == "cuda"
     dtype = options.DTYPES[arguments.dtype] if arguments.dtype else options.default_dtype(device)
 
-    def case(name: str, lengths: list[int], shape: options.CaseShape) -> Case:
+    def case(pack: packs.WorkloadPack, shape: options.CaseShape) -> Case:
         return Case(
-            name, tuple(lengths), heads=shape.heads, kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim, dtype=dtype, device=device, causal=not arguments.non_causal,
-            model=shape.model,
+            pack.workload, pack.lengths, parents=pack.parents, heads=shape.heads,
+            kv_heads=shape.kv_heads, head_dim=shape.head_dim, dtype=dtype, device=device,
+            causal=not arguments.non_causal, model=shape.model,
         )  # fmt: skip
 
     def cases_of(shapes: list[options.CaseShape]) -> list[Case]:
-        packs = {tokens: _packs(arguments, tokens) for tokens in {s.tokens for s in shapes}}
-        return [case(*pack, shape) for shape in shapes for pack in packs[shape.tokens]]
+        drawn = {tokens: _packs(arguments, tokens) for tokens in {s.tokens for s in shapes}}
+        return [case(pack, shape) for shape in shapes for pack in drawn[shape.tokens]]
 
     has_heads = arguments.heads or arguments.kv_heads or arguments.head_dims
     if arguments.shapes:
@@ -164,8 +168,8 @@ def choose_cases(arguments: argparse.Namespace, device: torch.device) -> list[Ca
     narrowed = arguments.workloads or arguments.lengths or arguments.tokens or arguments.kv_heads
     if not (arguments.quick or narrowed):
         # Few tokens and one KV head: the least parallelism that a backward is likely to meet.
-        lengths = workloads.draw("gsm8k", _MQA_TOKENS, arguments.seed)
-        cases.append(case("gsm8k", lengths, shapes[-1]._replace(kv_heads=1, tokens=_MQA_TOKENS)))
+        pack = packs.named("gsm8k", _MQA_TOKENS, arguments.seed)
+        cases.append(case(pack, shapes[-1]._replace(kv_heads=1, tokens=_MQA_TOKENS)))
     return cases
 
 
@@ -189,14 +193,13 @@ def _combined_shapes(arguments: argparse.Namespace, on_gpu: bool) -> list[option
     return [options.CaseShape(heads, kv, dim, total) for dim, kv, total in combinations]
 
 
-def _packs(arguments: argparse.Namespace, tokens: int) -> list[tuple[str, list[int]]]:
+def _packs(arguments: argparse.Namespace, tokens: int) -> list[packs.WorkloadPack]:
     fixed = [f"fixed-{length}" for length in workloads.FIXED_LENGTHS if length <= tokens]
     default = _QUICK_WORKLOADS if arguments.quick else (*workloads.QUANTILES, "skewed", *fixed)
     names = arguments.workloads or (() if arguments.lengths else default)
-    packs = [(name, workloads.lengths_of(name, tokens, arguments.seed)) for name in names]
+    drawn = [packs.named(name, tokens, arguments.seed) for name in names]
     if arguments.lengths:
         histogram = workloads.read_histogram(arguments.lengths)
-        packs.append(
-            (arguments.lengths.name, workloads.draw_from(histogram, tokens, arguments.seed))
-        )
-    return packs
+        lengths = workloads.draw_from(histogram, tokens, arguments.seed)
+        drawn.append(packs.WorkloadPack(arguments.lengths.name, tuple(lengths)))
+    return drawn

@@ -8,7 +8,7 @@ from torch.torch_version import TorchVersion
 
 from packattn.bench import results, table, timer, workloads
 from packattn.bench.case import Case
-from packattn.bench.contenders import CONTENDERS
+from packattn.bench.contenders import CONTENDERS, KERNELS
 from packattn.bench.contenders.base import Unavailable
 from packattn.bench.contenders.sdpa import Loop
 from packattn.cli import bench, main
@@ -28,7 +28,7 @@ def test_every_contender_is_timed_or_explained(tmp_path, capsys):
     status, result = run(tmp_path, "--workloads", "sst2", "--plot", str(tmp_path / "plot.png"))
     rows = result["cases"][0]["contenders"]
     assert status == 0
-    assert list(rows) == list(CONTENDERS)
+    assert list(rows) == list(KERNELS)
     timed = {name for name, row in rows.items() if row["status"] == "ok"}
     assert timed == {"packattn-torch", "sdpa-padded", "sdpa-mask", "sdpa-loop"}
     assert all(rows[name]["eager"]["samples"] >= 2 for name in timed)

@@ -36,7 +36,8 @@ def test_torchs_own_varlen_attn_takes_the_arguments(case):
     contender = CONTENDERS["torch-varlen"](case)
     q, k, v, *_ = case.inputs().map(lambda x: x.to("meta"))
     shared = contender.set_up()
-    shared = shared._replace(cu_seqlens=shared.cu_seqlens.to("meta"))
+    offsets = shared.cu_seqlens_q.to("meta")
+    shared = shared._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
     assert contender.attend(q, k, v, shared).shape == q.shape
 
 
@@ -57,6 +58,6 @@ def test_cudnns_op_takes_the_arguments(case, monkeypatch):
 
 
 def test_flex_attention_masks_by_document(case):
-    mask = flex_attention.create_mask(flex.document_mask(case), 1, 1, case.tokens, case.tokens, CPU)
+    mask = flex_attention.create_mask(flex.mask_mod(case), 1, 1, case.tokens, case.tokens, CPU)
     expected = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool) for n in case.lengths))
     assert torch.equal(mask[0, 0], expected.tril() if case.causal else expected)

@@ -208,6 +208,12 @@ def test_the_benchmarks_leave_out_what_has_failed():
         contenders = set(bench_cases(stages[name])[0])
         assert "packattn-triton" in contenders
         assert not contenders & {"packattn-cuda", "packattn-cuda-nondet", "flex"}
+    contenders, cases = bench_cases(stages["bench-trees"])
+    assert {"packattn-triton", "torch-varlen-gathered"} <= set(contenders)
+    assert not {"packattn-cuda-repeated", "flex"} & set(contenders)
+    assert all(case.has_trees for case in cases)
+    without = definitions.stages("sm_90", dropped={"flash-attn-3"})["bench-trees"]
+    assert not any(name.startswith("flash-attn-3") for name in without.command)
     assert bench_cases(stages["bench-sm80"])[0] == ["torch-varlen", *definitions._OURS[:2]]
 
 

@@ -1,18 +1,23 @@
-"""Everything that the benchmark can time, by name. Those that are not packattn's are peers."""
+"""Everything that the benchmark can time, by name. Those that are not packattn's are peers.
+
+A name with a suffix, such as `flash-attn-3-gathered`, runs that kernel on another form of a tree.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from packattn.bench.case import Case
-from packattn.bench.contenders.base import Contender
+from packattn.bench.contenders.base import Contender, CrossAttention
 from packattn.bench.contenders.flex import Flex
+from packattn.bench.contenders.gathered import Gathered
 from packattn.bench.contenders.ours import Packattn
+from packattn.bench.contenders.repeated import Repeated
 from packattn.bench.contenders.sdpa import DenseMask, Loop, Padded
 from packattn.bench.contenders.varlen import Cudnn, FlashAttention, TorchVarlen
 
-CONTENDERS: dict[str, Callable[[Case], Contender]] = {
+_CROSS_ATTENTION: dict[str, Callable[[Case], CrossAttention]] = {
     "packattn-cuda": partial(Packattn, backend="cuda"),
     "packattn-cuda-nondet": partial(Packattn, backend="cuda", deterministic=False),
     "packattn-triton": partial(Packattn, backend="triton"),
@@ -21,6 +26,9 @@ CONTENDERS: dict[str, Callable[[Case], Contender]] = {
     "flash-attn-3": partial(FlashAttention, generation=3),
     "flash-attn-4": partial(FlashAttention, generation=4),
     "torch-varlen": TorchVarlen,
+}
+KERNELS: dict[str, Callable[[Case], Contender]] = {
+    **_CROSS_ATTENTION,
     "cudnn": Cudnn,
     "flex": Flex,
     "flex-autotuned": partial(Flex, mode="max-autotune-no-cudagraphs"),
@@ -28,8 +36,46 @@ CONTENDERS: dict[str, Callable[[Case], Contender]] = {
     "sdpa-mask": DenseMask,
     "sdpa-loop": Loop,
 }
+_MASKED = ("flex", "flex-autotuned", "sdpa-mask")  # a mask says what a tree is, with no copies
+FORMS = ("repeated", "gathered")
+CONTENDERS: dict[str, Callable[[Case], Contender]] = {
+    **KERNELS,
+    **{
+        f"{name}-repeated": partial(Repeated, make=make)
+        for name, make in KERNELS.items()
+        if name not in _MASKED
+    },
+    **{f"{name}-gathered": partial(Gathered, make=make) for name, make in _CROSS_ATTENTION.items()},
+}
+
+
+def kernel_of(name: str) -> str:
+    """The name without its form."""
+    return name.rpartition("-")[0] if form_of(name) else name
+
+
+def form_of(name: str) -> str | None:
+    suffix = name.rpartition("-")[2]
+    return suffix if suffix in FORMS else None
+
+
 SLOW_TO_COMPILE = ("flex-autotuned",)
-COMPILE_AT_RUN_TIME = ("packattn-triton", "flash-attn-4", "cudnn", "flex", "flex-autotuned")
+COMPILE_AT_RUN_TIME = tuple(
+    name
+    for name in CONTENDERS
+    if kernel_of(name) in ("packattn-triton", "flash-attn-4", "cudnn", "flex", "flex-autotuned")
+)
+
+
+def suited_to(cases: Sequence[Case]) -> list[str]:
+    """The default contenders: those for plain documents, those for trees, or both."""
+
+    def suits(name: str, case: Case) -> bool:
+        if not case.has_trees:
+            return name in KERNELS
+        return name not in KERNELS or name in _MASKED or is_ours(name)
+
+    return [name for name in CONTENDERS if any(suits(name, case) for case in cases)]
 
 
 def is_ours(name: str) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -18,7 +19,13 @@ class Unavailable(Exception):
 class Contender(ABC):
     """One way to attend within documents, for one case. Making one may raise `Unavailable`."""
 
+    takes: ClassVar[tuple[Literal["documents", "trees"], ...]] = ("documents",)
+
     def __init__(self, case: Case) -> None:
+        if case.has_trees and "trees" not in self.takes:
+            raise Unavailable("it takes no trees")
+        if not case.has_trees and "documents" not in self.takes:
+            raise Unavailable("it is for trees")
         self.case = case
 
     @abstractmethod
@@ -37,13 +44,28 @@ class Contender(ABC):
         """The inverse of `arrange`."""
         return x
 
+    def arrange_once(self, d_out: Tensor) -> Tensor:
+        """For the accuracy check. A token that `arrange` copies must have its `d_out` only once."""
+        return self.arrange(d_out)
+
+    def restore_gradient(self, x: Tensor) -> Tensor:
+        """The gradient of a token that `arrange` copies is the sum over its copies."""
+        return self.restore(x)
+
     def pairs(self) -> int:
         """A lower bound on the scores that it computes for each head, masked ones included."""
         return self.case.visible_pairs
 
     def extra_bytes(self) -> int:
-        """About how much memory it needs for masks or padding."""
+        """About how much memory it needs for masks, padding or copies."""
         return 0
+
+
+class CrossAttention(Contender):
+    """One whose documents may have more keys than queries. Its causal mask ends at the last key."""
+
+    @abstractmethod
+    def set_up(self, key_lengths: Sequence[int] | None = None) -> Any: ...
 
 
 class HeadsFirst(Contender):
@@ -59,6 +81,12 @@ class HeadsFirst(Contender):
 def document_of_each_token(case: Case) -> Tensor:
     lengths = torch.tensor(case.lengths, device=case.device)
     return torch.repeat_interleave(lengths, output_size=case.tokens).int()
+
+
+def tree_mask(case: Case) -> Callable[[Tensor, Tensor], Tensor]:
+    """Whether a query sees a key, by their indices. Depth-first order makes this one look-up."""
+    stop = case.forest.subtree_stops(case.device)
+    return lambda query, key: (key <= query) & (query < stop[key])
 
 
 def require_gpu(case: Case, oldest: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""FlexAttention with a document mask. The call and the block mask's construction are compiled."""
+"""FlexAttention with a document or tree mask. The call and the block mask's making are compiled."""
 
 from __future__ import annotations
 
@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from packattn.bench.case import Case
-from packattn.bench.contenders.base import HeadsFirst, Unavailable, document_of_each_token
+from packattn.bench.contenders.base import (
+    HeadsFirst,
+    Unavailable,
+    document_of_each_token,
+    tree_mask,
+)
 
 
 class Flex(HeadsFirst):
+    takes = ("documents", "trees")
+
     def __init__(self, case: Case, mode: str | None = None) -> None:
         super().__init__(case)
         if case.device.type != "cuda":
@@ -23,7 +30,7 @@ class Flex(HeadsFirst):
     def set_up(self) -> Any:
         case = self.case
         return self.block_mask(
-            document_mask(case), None, None, case.tokens, case.tokens, device=case.device
+            mask_mod(case), None, None, case.tokens, case.tokens, device=case.device
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: Any) -> Tensor:
@@ -31,7 +38,10 @@ class Flex(HeadsFirst):
         return out
 
 
-def document_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+def mask_mod(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    if case.has_trees:
+        sees = tree_mask(case)
+        return lambda row, head, query, key: sees(query, key)
     document = document_of_each_token(case)
 
     def same_document(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from packattn.bench.case import Case
-from packattn.bench.contenders.base import Contender, HeadsFirst, document_of_each_token
+from packattn.bench.contenders.base import Contender, HeadsFirst, document_of_each_token, tree_mask
 
 
 class _Sdpa(Contender):
@@ -66,11 +66,10 @@ class Padded(_Sdpa):
 class DenseMask(_Sdpa, HeadsFirst):
     """One row with a tokens-by-tokens mask, made additive once so that no layer converts it."""
 
+    takes = ("documents", "trees")
+
     def set_up(self) -> Tensor:
-        document = document_of_each_token(self.case)
-        visible = document[:, None] == document
-        if self.case.causal:
-            visible.tril_()
+        visible = self._visible()
         mask = torch.full_like(visible, -torch.inf, dtype=self.case.dtype)
         return mask.masked_fill_(visible, 0)
 
@@ -86,6 +85,14 @@ class DenseMask(_Sdpa, HeadsFirst):
 
     def extra_bytes(self) -> int:
         return self.case.tokens**2 * (self.case.dtype.itemsize + 1)
+
+    def _visible(self) -> Tensor:
+        if self.case.has_trees:
+            token = torch.arange(self.case.tokens, device=self.case.device)
+            return tree_mask(self.case)(token[:, None], token)
+        document = document_of_each_token(self.case)
+        visible = document[:, None] == document
+        return visible.tril_() if self.case.causal else visible
 
 
 class Loop(_Sdpa):

@@ -8,33 +8,41 @@ from __future__ import annotations
 import importlib
 import inspect
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from packattn.bench.case import Case
-from packattn.bench.contenders.base import Contender, Unavailable, require_gpu
+from packattn.bench.contenders.base import CrossAttention, Unavailable, require_gpu
 
 _CUDNN_FIXED = "2.14"  # torch's version compares as a version, not as text
 
 
 class VarlenMetadata(NamedTuple):
-    cu_seqlens: Tensor
-    max_seqlen: int
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
-class _Varlen(Contender):
+class _Varlen(CrossAttention):
     def __init__(self, case: Case, oldest: int = 8) -> None:
         super().__init__(case)
         require_gpu(case, oldest)
         if case.dtype.itemsize != 2:
             raise Unavailable("it takes only bfloat16 and float16")
 
-    def set_up(self) -> VarlenMetadata:
-        offsets = [0, *itertools.accumulate(self.case.lengths)]
-        tensor = torch.tensor(offsets, dtype=torch.int32, device=self.case.device)
-        return VarlenMetadata(tensor, max(self.case.lengths))
+    def set_up(self, key_lengths: Sequence[int] | None = None) -> VarlenMetadata:
+        queries, longest = self._offsets(self.case.lengths), max(self.case.lengths)
+        if key_lengths is None:
+            return VarlenMetadata(queries, queries, longest, longest)
+        return VarlenMetadata(queries, self._offsets(key_lengths), longest, max(key_lengths))
+
+    def _offsets(self, lengths: Sequence[int]) -> Tensor:
+        offsets = [0, *itertools.accumulate(lengths)]
+        return torch.tensor(offsets, dtype=torch.int32, device=self.case.device)
 
 
 class FlashAttention(_Varlen):
@@ -53,8 +61,9 @@ class FlashAttention(_Varlen):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
         # By keyword, because the fourth parameter of FlashAttention 4 is another one.
         result = self.function(
-            q, k, v, cu_seqlens_q=shared.cu_seqlens, cu_seqlens_k=shared.cu_seqlens,
-            max_seqlen_q=shared.max_seqlen, max_seqlen_k=shared.max_seqlen, causal=self.case.causal,
+            q, k, v, cu_seqlens_q=shared.cu_seqlens_q, cu_seqlens_k=shared.cu_seqlens_k,
+            max_seqlen_q=shared.max_seqlen_q, max_seqlen_k=shared.max_seqlen_k,
+            causal=self.case.causal,
         )  # fmt: skip
         out: Tensor = result[0] if isinstance(result, tuple) else result
         return out
@@ -70,16 +79,18 @@ class TorchVarlen(_Varlen):
             self.options["enable_gqa"] = case.gqa
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
-        offsets, max_seqlen = shared
+        queries, keys, max_q, max_k = shared
         out: Tensor = self.function(
-            q, k, v, cu_seq_q=offsets, cu_seq_k=offsets, max_q=max_seqlen, max_k=max_seqlen,
-            **self.options,
-        )  # fmt: skip
+            q, k, v, cu_seq_q=queries, cu_seq_k=keys, max_q=max_q, max_k=max_k, **self.options
+        )
         return out
 
 
 class Cudnn(_Varlen):
-    """cuDNN's ragged attention, by the op that torch's SDPA calls for a jagged nested tensor."""
+    """cuDNN's ragged attention, by the op that torch's SDPA calls for a jagged nested tensor.
+
+    That op's causal mask starts at the first key, so it cannot run on gathered keys.
+    """
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
@@ -92,10 +103,10 @@ class Cudnn(_Varlen):
             )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, shared: VarlenMetadata) -> Tensor:
-        offsets, max_seqlen = shared
+        queries, keys, max_q, max_k = shared
         out: Tensor = torch.ops.aten._cudnn_attention_forward.default(
-            q, k, v, attn_bias=None, cum_seq_q=offsets, cum_seq_k=offsets, max_q=max_seqlen,
-            max_k=max_seqlen, compute_log_sumexp=True, is_causal=self.case.causal,
+            q, k, v, attn_bias=None, cum_seq_q=queries, cum_seq_k=keys, max_q=max_q, max_k=max_k,
+            compute_log_sumexp=True, is_causal=self.case.causal,
         )[0]  # fmt: skip
         return out
 

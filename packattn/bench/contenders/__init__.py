@@ -17,9 +17,8 @@ from packattn.bench.contenders.repeated import Repeated
 from packattn.bench.contenders.sdpa import DenseMask, Loop, Padded
 from packattn.bench.contenders.varlen import Cudnn, FlashAttention, TorchVarlen
 
+# These take more keys than queries, under a causal mask that ends at the last key.
 _CROSS_ATTENTION: dict[str, Callable[[Case], CrossAttention]] = {
-    "packattn-cuda": partial(Packattn, backend="cuda"),
-    "packattn-cuda-nondet": partial(Packattn, backend="cuda", deterministic=False),
     "packattn-triton": partial(Packattn, backend="triton"),
     "packattn-torch": partial(Packattn, backend="torch"),
     "flash-attn-2": partial(FlashAttention, generation=2),
@@ -28,6 +27,8 @@ _CROSS_ATTENTION: dict[str, Callable[[Case], CrossAttention]] = {
     "torch-varlen": TorchVarlen,
 }
 KERNELS: dict[str, Callable[[Case], Contender]] = {
+    "packattn-cuda": partial(Packattn, backend="cuda"),
+    "packattn-cuda-nondet": partial(Packattn, backend="cuda", deterministic=False),
     **_CROSS_ATTENTION,
     "cudnn": Cudnn,
     "flex": Flex,

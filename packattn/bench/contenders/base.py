@@ -62,7 +62,7 @@ class Contender(ABC):
 
 
 class CrossAttention(Contender):
-    """One whose documents may have more keys than queries. Its causal mask ends at the last key."""
+    """One whose set-up can give each document more keys than it has queries."""
 
     @abstractmethod
     def set_up(self, key_lengths: Sequence[int] | None = None) -> Any: ...

@@ -22,7 +22,7 @@ class Packattn(CrossAttention):
             require_gpu(case)  # the interpreter and the emulator have no speed to measure
         if backend not in BACKENDS:
             raise Unavailable(f"this installation has no {backend!r} backend")
-        if case.has_trees and backend == "cuda":
+        if case.has_trees and "tree" not in BACKENDS[backend].SUPPORTS:
             raise Unavailable("it takes no trees")
         if reason := BACKENDS[backend].why_unusable(case.device):
             raise Unavailable(reason)

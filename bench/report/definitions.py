@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from packattn.bench import options, tree_workloads
-from packattn.bench.contenders import FORMS, backend_of, kernel_of
+from packattn.bench.contenders import CONTENDERS, backend_of, form_of, kernel_of
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
 
@@ -29,7 +29,7 @@ _TREE_CONTENDERS = (
     "packattn-triton",
     "packattn-cuda-repeated",
     "packattn-triton-repeated",
-    *(f"{name}-{form}" for name in _FLASH for form in FORMS),
+    *(name for name in CONTENDERS if form_of(name) and kernel_of(name) in _FLASH),
     "flex",
 )
 _CORES = 16

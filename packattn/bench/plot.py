@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from packattn.bench import results, table
-from packattn.bench.contenders import KERNELS, form_of, kernel_of
+from packattn.bench.contenders import KERNELS, kernel_of
 
 # packattn in warm colours, FlashAttention's kernels in blue, the rest in green and grey.
 _PALETTE = (
@@ -20,7 +20,7 @@ _PALETTE = (
     "#17becf", "#74c476", "#238b45", "#bdbdbd", "#8a8a8a", "#4d4d4d",
 )  # fmt: skip
 _COLOURS = dict(zip(KERNELS, _PALETTE, strict=True))
-_HATCHES = {None: None, "repeated": "////", "gathered": "...."}
+_HATCHES = {"-repeated": "////", "-gathered": "....", "-gathered-fp32": "xxxx"}
 _MOST_LABELS = 56  # that fit side by side
 
 
@@ -42,7 +42,9 @@ def draw(result: dict[str, Any], path: Path) -> None:
 
     rows = (row for case in result["cases"] for row in table.timed(case).values())
     unit, size = table.flop_unit(row["flops_per_second"] for row in rows)
-    figure = _figure(figsize=(12, 1 + 2.8 * len(panels)), layout="constrained")
+    names = {name for case in result["cases"] for name in table.timed(case)}
+    legend = max(1, len(names) / 15)  # inches, with the title
+    figure = _figure(figsize=(12, legend + 2.8 * len(panels)), layout="constrained")
     figure.suptitle(f"Forward plus backward, measured on {results.describe(result)}", fontsize=9)
     handles: dict[str, Any] = {}
     strips = figure.subfigures(len(panels), squeeze=False)[:, 0]
@@ -87,9 +89,10 @@ def _bars(axes: Any, cases: list[dict[str, Any]], unit: float) -> None:
     width = 0.8 / len(series)
     for place, (name, rates) in enumerate(series.items()):
         centres = [index - 0.4 + (place + 0.5) * width for index in rates]
+        kernel = kernel_of(name)
         bars = axes.bar(
-            centres, list(rates.values()), width, label=name, color=_COLOURS[kernel_of(name)],
-            hatch=_HATCHES[form_of(name)], edgecolor="white", linewidth=0,
+            centres, list(rates.values()), width, label=name, color=_COLOURS[kernel],
+            hatch=_HATCHES.get(name.removeprefix(kernel)), edgecolor="white", linewidth=0,
         )  # fmt: skip
         # Rates span two orders of magnitude, so the lowest bars cannot be read from the axis.
         if len(series) * len(cases) <= _MOST_LABELS:

@@ -116,7 +116,7 @@ def test_every_form_is_checked_timed_and_drawn_beside_plain_documents(tmp_path, 
     assert set(table.timed(documents)) <= set(KERNELS)
     assert set(table.timed(trees)) == {
         "packattn-torch", "packattn-torch-repeated", "packattn-torch-gathered", "sdpa-mask",
-        "sdpa-loop-repeated", "sdpa-padded-repeated",
+        "sdpa-loop-repeated", "sdpa-padded-repeated", "packattn-torch-gathered-fp32",
     }  # fmt: skip
     printed = capsys.readouterr().out
     assert "2 trees, 5 paths of up to 37, 176 tokens if repeated" in printed
@@ -133,7 +133,7 @@ def stand_in_kernels(monkeypatch):
 
 
 @pytest.mark.usefixtures("stand_in_kernels")
-@pytest.mark.parametrize("form", ["repeated", "gathered"])
+@pytest.mark.parametrize("form", ["repeated", "gathered", "gathered-fp32"])
 @pytest.mark.parametrize("kernel", ["flash-attn-3", "torch-varlen"])
 def test_a_varlen_peer_passes_the_check_in_either_form(kernel, form):
     record = checked(f"{kernel}-{form}", tree_case(torch.bfloat16))
@@ -147,6 +147,15 @@ def test_no_kernel_takes_a_trees_segments_for_documents(name):
         CONTENDERS[name](tree_case(torch.bfloat16))
 
 
+def test_the_fp32_gather_rounds_the_sum_of_a_tokens_copies_once():
+    """Sums in bfloat16 would stop growing at 256."""
+    case = cases.make_case("tree-1+511x1", 512, "1/1x8")
+    contender = CONTENDERS["packattn-torch-gathered-fp32"](case)
+    k = case.inputs().k.requires_grad_()
+    contender.gather(k, contender.set_up()[0]).sum().backward()
+    assert k.grad[:, 0, 0].tolist() == [512, *[1] * 511]
+
+
 def test_a_shared_tokens_d_out_counted_twice_fails_the_check(monkeypatch):
     monkeypatch.setattr(repeated.Repetition, "place_once", repeated.Repetition.repeat)
     record = checked("sdpa-loop-repeated", tree_case())
@@ -156,7 +165,7 @@ def test_a_shared_tokens_d_out_counted_twice_fails_the_check(monkeypatch):
 def test_the_other_forms_are_rivals_even_on_packattns_kernels():
     seconds = {
         "packattn-triton": 2, "packattn-cuda-repeated": 1, "flash-attn-3-repeated": 8,
-        "flash-attn-3-gathered": 6,
+        "flash-attn-3-gathered": 6, "flash-attn-3-gathered-fp32": 7,
     }  # fmt: skip
     rows = {name: {"status": "ok", "seconds": time} for name, time in seconds.items()}
     case = tree_case().summary() | {"contenders": rows}

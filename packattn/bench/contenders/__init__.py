@@ -5,13 +5,13 @@ A name with a suffix, such as `flash-attn-3-gathered`, runs that kernel on anoth
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from packattn.bench.case import Case
 from packattn.bench.contenders.base import Contender, CrossAttention
 from packattn.bench.contenders.flex import Flex
-from packattn.bench.contenders.gathered import Gathered
+from packattn.bench.contenders.gathered import Gathered, GatheredFp32
 from packattn.bench.contenders.ours import Packattn
 from packattn.bench.contenders.repeated import Repeated
 from packattn.bench.contenders.sdpa import DenseMask, Loop, Padded
@@ -38,26 +38,31 @@ KERNELS: dict[str, Callable[[Case], Contender]] = {
     "sdpa-loop": Loop,
 }
 _MASKED = ("flex", "flex-autotuned", "sdpa-mask")  # a mask says what a tree is, with no copies
+_UNMASKED = {name: make for name, make in KERNELS.items() if name not in _MASKED}
 FORMS = ("repeated", "gathered")
-CONTENDERS: dict[str, Callable[[Case], Contender]] = {
+
+
+def _wrapped(
+    suffix: str, wrapper: Callable[..., Contender], kernels: Mapping[str, object]
+) -> dict[str, Callable[[Case], Contender]]:
+    return {f"{name}-{suffix}": partial(wrapper, make=make) for name, make in kernels.items()}
+
+
+CONTENDERS = {
     **KERNELS,
-    **{
-        f"{name}-repeated": partial(Repeated, make=make)
-        for name, make in KERNELS.items()
-        if name not in _MASKED
-    },
-    **{f"{name}-gathered": partial(Gathered, make=make) for name, make in _CROSS_ATTENTION.items()},
+    **_wrapped("repeated", Repeated, _UNMASKED),
+    **_wrapped("gathered", Gathered, _CROSS_ATTENTION),
+    **_wrapped("gathered-fp32", GatheredFp32, _CROSS_ATTENTION),
 }
 
 
-def kernel_of(name: str) -> str:
-    """The name without its form."""
-    return name.rpartition("-")[0] if form_of(name) else name
-
-
 def form_of(name: str) -> str | None:
-    suffix = name.rpartition("-")[2]
-    return suffix if suffix in FORMS else None
+    return next((part for part in name.split("-") if part in FORMS), None)
+
+
+def kernel_of(name: str) -> str:
+    """The name without its suffix."""
+    return name.partition(f"-{form}")[0] if (form := form_of(name)) else name
 
 
 SLOW_TO_COMPILE = ("flex-autotuned",)

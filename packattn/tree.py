@@ -32,7 +32,7 @@ SPLIT_KEYS_BEFORE = 9  # the sum of `SPLITS * whole tiles of keys` over the earl
 COLUMNS = 10
 
 MAX_TILE = 128  # keys; every tile's size divides it
-_MIN_SWEEP, _MAX_SPLITS = 1024, 64
+_MIN_SWEEP, _MAX_SPLITS = 512, 64
 
 
 def build_table(

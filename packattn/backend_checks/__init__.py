@@ -20,6 +20,11 @@ LENGTHS = (1, 0, 17, 63, 65, 130, 290)
 PADDING = 5
 # The middle one is long enough for `deterministic=False` to choose the non-deterministic backward.
 MIXED_LENGTHS = (37, 790, 130)
+# The length, parent and kind of each segment. The second root's subtree has its key tiles split.
+TREES = (
+    (65, -1, True), (17, 0, False), (0, 1, False), (63, 2, False), (1, 1, False), (130, 0, True),
+    (70, -1, False), *[(130, 6, False)] * 8,
+)  # fmt: skip
 
 
 def checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
@@ -47,3 +52,14 @@ def checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
             "counting, group 7": partial(counting.check, odd, *pack[1:]),
         }
     return checks
+
+
+def tree_checks_for(config: BackendConfig) -> dict[str, Callable[[], None]]:
+    """They have kernels of their own, so a search among tiles does without them."""
+    lengths, parents, bidirectional = zip(*TREES, strict=True)
+    layout = Layout.from_tree(lengths, parents, bidirectional=bidirectional)
+    pack = config, layout, sum(lengths) + PADDING
+    return {
+        "trees": partial(accuracy.check, *pack),
+        "trees, counting": partial(counting.check, *pack, window=(140, 20)),
+    }

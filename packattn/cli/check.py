@@ -11,7 +11,7 @@ import torch
 
 from packattn import devices, tables
 from packattn.arguments import build_call
-from packattn.backend_checks import checks_for
+from packattn.backend_checks import checks_for, tree_checks_for
 from packattn.backend_checks.config import BackendConfig
 from packattn.backends import BACKENDS, cuda
 from packattn.bench.workers import Failed, Worker
@@ -68,7 +68,10 @@ def _check_backend(
         if reason := BACKENDS[name].why_refused(build_call(*config.inputs(1)[:3], [0, 1])):
             yield _row(label, f"not covered: {reason}"), False
             continue
-        for title, check in checks_for(config).items():
+        checks = checks_for(config)
+        if "tree" in BACKENDS[name].SUPPORTS and dtype == torch.bfloat16:
+            checks |= tree_checks_for(config)
+        for title, check in checks.items():
             fault = _fault(check, worker)
             yield _row(label, title, f"FAILED: {fault}" if fault else "ok"), bool(fault)
             if worker and worker.closed:

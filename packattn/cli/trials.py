@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from packattn.api import attention
-from packattn.backend_checks import checks_for
+from packattn.backend_checks import checks_for, tree_checks_for
 from packattn.backend_checks.config import BackendConfig, Mismatch
 from packattn.backends import cuda, triton
 from packattn.backends.triton.tiles import TileSet
@@ -37,7 +37,11 @@ def check(backend: str, device: torch.device, key: TuningKey, tiles: TilesByHead
     config = BackendConfig(
         backend, device, key.dtype, key.head_dim, heads=2 * _group(key), kv_heads=2
     )
-    for title, run in checks_for(config).items():
+    _run(checks_for(config), key)
+
+
+def _run(checks: Mapping[str, Callable[[], None]], key: TuningKey) -> None:
+    for title, run in checks.items():
         try:
             run()
         except Mismatch as mismatch:
@@ -48,6 +52,7 @@ def check_with_options(device: torch.device, key: TuningKey, tiles: TilesByHeadD
     """Options take registers and shared memory, so tiles that fit without them may not launch."""
     check("triton", device, key, tiles)
     config = BackendConfig("triton", device, key.dtype, key.head_dim, heads=_group(key))
+    _run(tree_checks_for(config), key)
     per_head = torch.ones(config.heads, device=device)
     results = config.run(
         config.inputs(200), [0, 20, 200], cu_seqlens_k=[0, 30, 200], softcap=30.0,

@@ -126,7 +126,7 @@ def check_packed(
     if documents.is_tree:
         raise refuse(
             model,
-            "its loss has each token predict the next, which is wrong for shared prefixes. "
+            "its loss has each token predict the next, which is wrong for a tree. "
             "Take the loss from the logits, with layout.target_indices()",
         )
     if documents.is_split and _shifts_labels(model, arguments):

@@ -8,7 +8,7 @@ def test_a_sound_machine_passes_and_hears_why_a_backend_is_out(capsys):
     assert main(["check", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert "triton: not usable: it needs a GPU" in printed
-    assert printed.count(" ok\n") == 9
+    assert printed.count(" ok\n") == 11
 
 
 def test_a_wrong_backend_fails(capsys, monkeypatch):
@@ -30,7 +30,7 @@ def test_a_backend_that_takes_its_process_down_leaves_the_next_one_checked(capsy
     assert main(["check", "--device", "cpu"]) == 1
     printed = capsys.readouterr().out
     assert printed.count("FAILED: its process ended with signal 6") == 1
-    assert printed.count(" ok\n") == 9
+    assert printed.count(" ok\n") == 11
 
 
 def test_a_named_backend_that_is_not_usable_fails():

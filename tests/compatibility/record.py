@@ -104,6 +104,9 @@ def layouts():
         "plain": packattn.Layout.from_lengths([3, 0, 5]),
         "padded": packattn.Layout.from_segment_ids([[1, 1, 0, 0], [0, 2, 2, 2]]),
         "shared prefixes": packattn.Layout.from_groups([(3, [2, 1]), (1, [1])]),
+        "tree": packattn.Layout.from_tree(
+            [2, 2, 1, 1, 2], [-1, 0, 1, 1, 0], bidirectional=[1, 0, 0, 0, 1]
+        ),
     }
     Path("layouts.pickle").write_bytes(pickle.dumps(built))
 

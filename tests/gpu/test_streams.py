@@ -5,11 +5,13 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import packattn
 from packattn import Layout
 from packattn.backend_checks.config import differentiate
 from packattn.backend_checks.isolation import require_same_bits
+from tests.trees import group, random_tree
 
 pytestmark = pytest.mark.targets(only=["gpu"], without=["torch"])
 
@@ -56,6 +58,18 @@ def test_a_graph_replays_with_new_offsets(config):
     offsets.copy_(torch.tensor([0, 500, 512, 512, 512]))
     graph.replay()
     require_same_bits(results, step(config, inputs, offsets), "in a replay")
+
+
+@pytest.mark.targets(without=["cuda"])
+def test_a_tree_needs_no_sync_and_a_graph_replays_with_another(config):
+    inputs, slopes = config.inputs(3000), torch.ones(1, config.heads, device=config.device)
+    trees = group(70, [90] * 29), random_tree(0, 30, roots=False)
+    layout, other = (tree.layout().to(config.device) for tree in trees)
+    expected = step(config, inputs, other, alibi_slopes=slopes)
+    graph, results = captured(lambda: step(config, inputs, layout, alibi_slopes=slopes))
+    tree_map(lambda old, new: old if old is None else old.copy_(new), layout, other)
+    graph.replay()
+    require_same_bits(results, expected, "in a replay")
 
 
 @pytest.mark.targets(without=["cuda"])

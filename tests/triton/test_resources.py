@@ -19,7 +19,8 @@ EVERY_OPTION = {
     "dropout_p": 0.1,
     "return_lse": True,
 }
-OPTION_SETS = {"none": {}, "all": EVERY_OPTION} | {
+IN_A_TREE = EVERY_OPTION | {"cu_seqlens_k": None, "tree": True}
+OPTION_SETS = {"none": {}, "all": EVERY_OPTION, "all in a tree": IN_A_TREE} | {
     name: {name: value} for name, value in EVERY_OPTION.items()
 }
 
@@ -60,6 +61,23 @@ def test_the_tuned_kernels(arch, dtype, head_dim, group):
         for loop in kernel.mainloops:
             assert spills(loop) == 0, kernel.name
             assert count(r"\bLDG\b", loop) == 0, f"{kernel.name} waits for a load in a loop"
+            assert prefetch_distance(loop) >= 1, kernel.name
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "group"),
+    sweep(
+        ["sm_80", "sm_90"], [64, 128, 256], [1, 2, 4, 7], quick=[("sm_80", 64, 2), ("sm_90", 64, 2)]
+    ),
+)
+def test_the_loop_over_a_trees_runs_costs_its_mainloops_nothing(arch, head_dim, group):
+    forward, _, backward = compile_kernels(arch, torch.bfloat16, head_dim, group, tree=True)
+    for kernel in forward, backward:
+        assert kernel.mainloops
+        assert kernel.shared_memory <= GPU_MODELS[arch].shared_memory
+        assert arch == "sm_80" or not re.search(r"serialized|\(C75\d\d\)", kernel.ptxas_log)
+        for loop in kernel.mainloops:
+            assert spills(loop) == count(r"\bLDG\b", loop) == 0, kernel.name
             assert prefetch_distance(loop) >= 1, kernel.name
 
 
@@ -107,4 +125,12 @@ def test_every_option_fits_in_shared_memory_or_the_head_dim_is_refused(arch, dty
             compile_kernels(arch, dtype, head_dim)
         return
     kernels = compile_kernels(arch, dtype, head_dim, **EVERY_OPTION)
+    assert 0 < max(kernel.shared_memory for kernel in kernels) <= GPU_MODELS[arch].shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("arch", GPU_MODELS)
+def test_trees_fit_in_shared_memory_with_every_option(arch, head_dim):
+    kernels = compile_kernels(arch, torch.bfloat16, head_dim, **IN_A_TREE)
     assert 0 < max(kernel.shared_memory for kernel in kernels) <= GPU_MODELS[arch].shared_memory

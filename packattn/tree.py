@@ -31,8 +31,8 @@ SPLITS = 8  # of each of its key tiles in the backward, if its subtree calls for
 SPLIT_KEYS_BEFORE = 9  # the sum of `SPLITS * whole tiles of keys` over the earlier segments
 COLUMNS = 10
 
-MAX_TILE = 128  # keys; every tile's size divides it
-_MIN_SWEEP, _MAX_SPLITS = 512, 64
+_MAX_TILE = 128  # keys; every tile's size divides it
+_MIN_SWEEP = 512  # tokens, for one split
 
 
 def build_table(
@@ -109,7 +109,7 @@ def _splits(
     has more ancestors than that length, the splits of a tree hold no more keys than it has tokens.
     So the host can size the grid and the workspace without reading the table.
     """
-    keys = [-((starts[i] - starts[i + 1]) // MAX_TILE) * MAX_TILE for i in range(len(parents))]
+    keys = [-((starts[i] - starts[i + 1]) // _MAX_TILE) * _MAX_TILE for i in range(len(parents))]
     path_keys: list[int] = []
     sweeps = [_MIN_SWEEP] * len(parents)  # by root
     for segment, parent in enumerate(parents):
@@ -117,7 +117,7 @@ def _splits(
         sweeps[roots[segment]] = max(sweeps[roots[segment]], path_keys[segment])
     splits, keys_before = [], [0]
     for segment, root in enumerate(roots):
-        count = min((subtree_stops[segment] - starts[segment]) // sweeps[root], _MAX_SPLITS)
+        count = (subtree_stops[segment] - starts[segment]) // sweeps[root]
         splits.append(count if count > 1 else 0)
         keys_before.append(keys_before[-1] + splits[-1] * keys[segment])
     return splits, keys_before[:-1]

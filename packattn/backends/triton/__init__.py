@@ -34,7 +34,9 @@ def why_unusable(device: torch.device) -> str | None:
 def why_refused(call: Call) -> str | None:
     q, k, v, cu_seqlens_q = call[:4]
     target = gpu.driver.describe(q.device)
-    return _why_refused(target, q.dtype, q.shape, k.shape, v.shape[-1], cu_seqlens_q.numel())
+    return _why_refused(
+        target, q.dtype, q.shape, k.shape, v.shape[-1], cu_seqlens_q.numel(), call.tree is not None
+    )
 
 
 @lru_cache(maxsize=256)
@@ -45,6 +47,7 @@ def _why_refused(
     k_shape: torch.Size,
     head_dim_v: int,
     num_offsets: int,
+    has_tree: bool,
 ) -> str | None:
     head_dim, kv_heads = q_shape[-1], k_shape[-2]
     if dtype == torch.float64:
@@ -56,6 +59,8 @@ def _why_refused(
         name = str(dtype).removeprefix("torch.")
         return f"it takes head dims up to {most} in {name} on {arch}, and this one is {widest}"
     rows = (q_shape.numel() + k_shape.numel()) // head_dim
+    if has_tree:  # its splits count as rows, up to as many again
+        rows *= 2
     if max(rows // kv_heads + 1024, rows // 16 + num_offsets * kv_heads) >= 2**31:
         return "it counts rows and tiles in 32 bits, and q has too many tokens for its heads"
     return None

@@ -18,6 +18,7 @@ from packattn.backends.triton.kernels.backward import attention_backward
 from packattn.backends.triton.kernels.delta import backward_preprocess
 from packattn.backends.triton.kernels.forward import attention_forward
 from packattn.backends.triton.kernels.records import KernelConfig, ProblemSizes
+from packattn.backends.triton.kernels.trees import split_factor
 from packattn.backends.triton.kernels.workspace import counter_runs, workspace_size
 from packattn.backends.triton.tensors import byte_strides
 from packattn.backends.triton.tiles import (
@@ -94,7 +95,9 @@ def setup_for(
         window_left=_UNBOUNDED if window_left < 0 else window_left,
         window_right=_UNBOUNDED if window_right < 0 else window_right,
     )
-    rows = sizes.total_q * group + (is_backward and (is_cross or has_tree)) * sizes.total_k
+    rows = sizes.total_q * group
+    if is_backward and (is_cross or has_tree):
+        rows += sizes.total_k * (split_factor.fn(kv_heads, group) if has_tree else 1)
 
     def grid(kernel: CachedKernel, *parameters: int) -> KernelGrid:
         slots = rows // kernel.config.block_m + num_segments + 1  # see kernels/scheduler.py

@@ -120,7 +120,9 @@ def _setup(call: Call, device: torch.device, *d_out_strides: tuple[int, ...]) ->
 
 def _readable(call: Call) -> Call:
     group, spans_rows = call.q.shape[-2] // call.k.shape[-2], call.tree is not None
-    q, k, v = (readable(x, rows, spans_rows) for x, rows in zip(call, (group, 1, 1), strict=False))
+    q, k, v = (
+        readable(x, rows, spans_rows) for x, rows in zip(call[:3], (group, 1, 1), strict=True)
+    )
     return call._replace(q=q, k=k, v=v)
 
 

@@ -30,9 +30,9 @@ from packattn.backends.triton.kernels.records import (
     WorkRange,
 )
 from packattn.backends.triton.kernels.trees import (
-    SPLIT_KEYS_BEFORE,
     TREE_TOKENS,
     lookup,
+    split_keys_before,
     subtree_seqlen,
     subtree_splits,
 )
@@ -59,7 +59,7 @@ def count_tiles(
     tiles = tl.cdiv(rows, CONFIG.block_m)
     if varlen.tree is not None and CONFIG.can_split:
         n_blocks = tl.cdiv(doc.k.seqlen, CONFIG.block_n_dkv)
-        tiles = tl.maximum(tiles, n_blocks * subtree_splits(doc, varlen, sizes))
+        tiles = tl.maximum(tiles, n_blocks * subtree_splits(doc, varlen, sizes, CONFIG.group))
     return tiles
 
 
@@ -76,7 +76,7 @@ def slots_before(
     if COUNT_KEYS:
         rows += clamp(tl.load(varlen.cu_seqlens_k + segment), 0, sizes.total_k)
     if varlen.tree is not None and CONFIG.can_split:
-        rows += tl.minimum(lookup(varlen, segment, SPLIT_KEYS_BEFORE), sizes.total_k)
+        rows += split_keys_before(segment, varlen, sizes, CONFIG.group)
     return rows // CONFIG.block_m + segment
 
 

@@ -59,7 +59,7 @@ def count_splits(
             rows = subtree_seqlen(doc, varlen, sizes) * CONFIG.group
         splits = clamp(tl.minimum(rows // schedule.min_split_rows, room), 1, schedule.max_splits)
         if varlen.tree is not None:
-            splits = tl.maximum(splits, subtree_splits(doc, varlen, sizes))
+            splits = tl.maximum(splits, subtree_splits(doc, varlen, sizes, CONFIG.group))
     return n_blocks, splits
 
 

@@ -40,6 +40,8 @@ TREE_TOKENS = tl.constexpr(tree.TREE_TOKENS)
 SPLITS = tl.constexpr(tree.SPLITS)
 SPLIT_KEYS_BEFORE = tl.constexpr(tree.SPLIT_KEYS_BEFORE)
 
+MAX_SPLITS = tl.constexpr(64)  # one program adds them all
+
 
 @triton.jit
 def lookup(varlen: VarlenParams, segment: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
@@ -54,11 +56,31 @@ def subtree_seqlen(doc: DocumentInfo, varlen: VarlenParams, sizes: ProblemSizes)
 
 
 @triton.jit
-def subtree_splits(doc: DocumentInfo, varlen: VarlenParams, sizes: ProblemSizes) -> tl.tensor:
-    """The table's, if they fit the workspace, as they do unless the offsets are bad."""
+def split_factor(kv_heads: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Fewer KV heads leave fewer key tiles to fill the GPU, so the table's splits are cut finer.
+
+    The host calls this too, as `split_factor.fn`.
+    """
+    return min((kv_heads + 7) // kv_heads, GROUP)
+
+
+@triton.jit
+def subtree_splits(
+    doc: DocumentInfo, varlen: VarlenParams, sizes: ProblemSizes, GROUP: tl.constexpr
+) -> tl.tensor:
+    """0 if the table has none, or if they would not fit the workspace, which takes bad offsets."""
     splits = lookup(varlen, doc.segment, SPLITS)
-    room = sizes.total_k - lookup(varlen, doc.segment, SPLIT_KEYS_BEFORE)
-    return tl.where(splits * doc.k.seqlen <= room, splits, 0)
+    fits = splits * doc.k.seqlen <= sizes.total_k - lookup(varlen, doc.segment, SPLIT_KEYS_BEFORE)
+    return tl.where(fits, tl.minimum(splits * split_factor(sizes.kv_heads, GROUP), MAX_SPLITS), 0)
+
+
+@triton.jit
+def split_keys_before(
+    segment: tl.tensor, varlen: VarlenParams, sizes: ProblemSizes, GROUP: tl.constexpr
+) -> tl.tensor:
+    """A bound on the keys in the earlier segments' splits, in whole tiles."""
+    keys = tl.minimum(lookup(varlen, segment, SPLIT_KEYS_BEFORE), sizes.total_k)
+    return keys * split_factor(sizes.kv_heads, GROUP)
 
 
 @triton.jit

@@ -4,8 +4,8 @@
     row stats   [1 + PRIVATE_COPIES, kv_heads, total_q * group, 2]        -lse * log2(e), and delta
     partials    [max_splits, kv_heads, total_k, head_dim + head_dim_v]    only if tiles can be split
 
-For trees, the partials start with one more such plane. A segment that has more than `max_splits`
-keeps them there, as `[splits, seqlen]`, from the key that the tree's table gives it.
+For trees, the partials start with `[kv_heads, split_factor * total_k]` more rows. A segment with
+over `max_splits` keeps them there, as `[splits, seqlen]`, from the row `split_keys_before`.
 
 The first plane of counters has, at a document's first query, how many of its tiles have stored
 their row stats. The second has, at a key tile's first key, how many of its splits have arrived.
@@ -23,7 +23,7 @@ from packattn.backends.triton.kernels.records import (
     TensorView,
     VarlenParams,
 )
-from packattn.backends.triton.kernels.trees import SPLIT_KEYS_BEFORE, lookup, subtree_splits
+from packattn.backends.triton.kernels.trees import split_factor, split_keys_before, subtree_splits
 
 PRIVATE_COPIES = tl.constexpr(8)  # of the row stats: one for each key tile of a short document
 COUNTER_RUN = tl.constexpr(32)  # the tokens are rounded up to a multiple of this
@@ -41,7 +41,9 @@ def workspace_size(
 ) -> int:
     size = 2 * counter_runs(sizes) * COUNTER_RUN.value
     size += (1 + PRIVATE_COPIES.value) * (sizes.total_q + sizes.total_q % 2) * config.group * 2
-    planes = max_splits * (max_splits > 1) + (has_tree and config.can_split)
+    planes = max_splits if max_splits > 1 else 0
+    if has_tree and config.can_split:
+        planes += split_factor.fn(sizes.kv_heads, config.group)
     size += planes * sizes.total_k * (config.head_dim + config.head_dim_v)
     return int(sizes.kv_heads * size)
 
@@ -96,9 +98,11 @@ def view_key_gradient(
     row = kv_head.to(tl.int64) * sizes.total_k + doc.k.start
     split_rows = sizes.kv_heads.to(tl.int64) * sizes.total_k
     if varlen.tree is not None:
-        has_more = subtree_splits(doc, varlen, sizes) > max_splits
-        to_own_rows = lookup(varlen, doc.segment, SPLIT_KEYS_BEFORE) - doc.k.start
-        row += tl.where(has_more, to_own_rows, split_rows)
+        has_more = subtree_splits(doc, varlen, sizes, CONFIG.group) > max_splits
+        factor = split_factor(sizes.kv_heads, CONFIG.group)
+        own_row = kv_head.to(tl.int64) * sizes.total_k * factor
+        own_row += split_keys_before(doc.segment, varlen, sizes, CONFIG.group)
+        row = tl.where(has_more, own_row, row + factor * split_rows)
         split_rows = tl.where(has_more, doc.k.seqlen, split_rows)
     return KeyGradient(
         result=view_contiguous(gradient, doc.k, sizes.kv_heads, kv_head, HEAD_DIM),

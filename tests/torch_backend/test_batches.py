@@ -135,3 +135,14 @@ def test_the_memory_beside_the_results_does_not_grow_with_the_pack(device_kind):
         return peak - 3 * x.nbytes
 
     assert 0 < spare_bytes(1024) <= 1.1 * spare_bytes(256)
+
+
+@pytest.mark.parametrize("layout", [[0, 700], Layout.from_groups([(60, [40] * 16)])], ids=repr)
+def test_key_gradients_in_16_bits_are_rounded_once(layout):
+    """Given bfloat16, the fused kernel would round them after each head and block of queries."""
+    config = CPU.config(heads=16)
+    inputs = config.inputs(700)
+    found, exact = config.run(inputs, layout), config.run(inputs.map(torch.Tensor.double), layout)
+    for name in "dk", "dv":
+        error = (found[name] - exact[name]).norm() / exact[name].norm()
+        assert error <= torch.finfo(torch.bfloat16).eps / 2

@@ -58,6 +58,7 @@ def backward(
     lse: Tensor,
     d_out: Tensor,
 ) -> Gradients:
+    q, k, v, out, d_out = _widened(q, k, v, out, d_out)
     inputs = _heads_first(d_out, *map(_row_major, (q, k, v)), out, lse)
     is_causal = _is_causal(call, batch.documents[0])
     return Gradients(*_heads_first(*cpu_flash_backward(*inputs, 0.0, is_causal, scale=call.scale)))
@@ -86,6 +87,7 @@ def backward_each(
     gradients: Gradients,
 ) -> None:
     """Likewise, for `gradients`."""
+    q, k, v, out, d_out = _widened(q, k, v, out, d_out)
     queries, keys = [each.queries for each in documents], [each.keys for each in documents]
     of_queries = _cut(queries, _row_major(q), out, lse, d_out, gradients.q)
     of_keys = _cut(keys, _row_major(k), _row_major(v), gradients.k, gradients.v)
@@ -118,6 +120,11 @@ def _is_causal(call: Call, document: Document) -> bool:
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     """And back again."""
     return [x.transpose(1, 2) for x in tensors]
+
+
+def _widened(*tensors: Tensor) -> Sequence[Tensor]:
+    """The backward sums dK and dV in its inputs' dtype, over each head and block of queries."""
+    return tensors if tensors[0].itemsize > 2 else [x.float() for x in tensors]
 
 
 def _row_major(x: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ def attention(
             a list or an integer tensor. Tokens past the last offset are padding.
         cu_seqlens_k: The keys' boundaries, if they differ from the queries'. Masks then align
             bottom-right: a document's last query has the position of its last key.
-        causal: Masks the keys after each query, whatever `window` says. In a tree, it leaves the
-            bidirectional segments to `window`.
+        causal: Masks the keys after each query, whatever `window` says. A tree's bidirectional
+            segments are exempt.
         scale: The softmax scale, which multiplies QK^T. The default is `head_dim ** -0.5`.
         window: `(left, right)`: how many keys a query sees on each side of itself; -1 is all.
         softcap: Turns each score `s` into `softcap * tanh(s / softcap)`.

@@ -43,11 +43,6 @@ def build_call(
     q_offsets, seqused_q = _segments(cu_seqlens, q, "cu_seqlens")
     kv_offsets = seqused_k = None
     if (tree := _tree_of(cu_seqlens)) is not None:
-        if not causal:
-            raise ValueError(
-                "shared prefixes and trees need causal=True: a prefix that sees its response "
-                "cannot be shared. Layout.from_tree can make single segments bidirectional"
-            )
         tree = tree.to(q.device)
     if cu_seqlens_k is not None:
         if tree is not None or _tree_of(cu_seqlens_k) is not None:
@@ -76,7 +71,9 @@ def build_call(
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
         seed = dropout.draw_seed(q.device) if dropout_p else None
     left, right = (-1, -1) if window is None else _window(window)
-    if causal and tree is None:  # a tree says for each segment whether it is causal
+    if tree is not None:
+        right = _right_in_a_tree(causal, right)
+    elif causal:
         right = 0
     # By position, which takes half the time. tests/api/test_option_record.py checks the order.
     return Call(
@@ -173,6 +170,19 @@ def _segments(boundaries: Boundaries, x: Tensor, name: str) -> tuple[Tensor, Ten
 
 def _tree_of(boundaries: Boundaries) -> Tensor | None:
     return segments_of(boundaries).tree if isinstance(boundaries, Layout) else None
+
+
+def _right_in_a_tree(causal: bool, right: int) -> int:
+    """The window's right side in bidirectional segments.
+
+    A side of 0 is flash-attn's way to say `causal=True`, and leaves those segments whole too.
+    """
+    if not causal and right != 0:
+        raise ValueError(
+            "shared prefixes and trees need causal=True: a prefix that sees its response cannot "
+            "be shared. Layout.from_tree can make single segments bidirectional"
+        )
+    return right or -1
 
 
 def _slopes(slopes: Tensor, q: Tensor, segments: int, tree: Tensor | None) -> Tensor:

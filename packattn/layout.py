@@ -45,6 +45,15 @@ class Segments(NamedTuple):
         lengths = self.cu_seqlens.diff() if self.seqused is None else self.seqused
         return segment, position, position < F.pad(lengths, (0, 1))[segment]
 
+    def find_targets(self, tokens: int) -> Tensor:
+        """For each token, whether there is one before it on its path that does not see it."""
+        segment, position, real = self.locate_tokens(tokens)
+        if self.tree is None:
+            return real & (position > 0)
+        has_ancestors = self.tree[segment, trees.POSITION] > 0
+        is_causal = self.tree[segment, trees.BIDIRECTIONAL] == 0
+        return real & torch.where(position == 0, has_ancestors, is_causal)
+
 
 class Layout:
     """The boundaries of a pack's documents. Build one for each batch, with a `from_` method.
@@ -220,11 +229,12 @@ class Layout:
         """`(sources, targets)`: the logits at `sources[i]` predict the token at `targets[i]`.
 
         Every token but a document's first is a target. In a tree, a segment's last token is the
-        source for the first token of each child. On a GPU this syncs.
+        source for the first token of each child. The later tokens of a bidirectional segment are
+        no targets, since their sources see them. On a GPU this syncs.
         """
         segments = self._segments
         tokens = int(segments.cu_seqlens[-1])
-        targets = self.position_ids(tokens).nonzero()[:, 0]
+        targets = segments.find_targets(tokens).nonzero()[:, 0]
         if segments.tree is None:
             return targets - 1, targets
         rows = segments.tree[segments.locate_tokens(tokens)[0][targets]]
@@ -343,12 +353,15 @@ def _assemble(
 ) -> Layout:
     """Version 1."""
     if prefixes is not None:
-        return Layout.from_tree(cu_seqlens.diff(), prefixes.parents)
+        parents = prefixes.parents
+        return _assemble_tree(cu_seqlens.diff(), parents, torch.zeros_like(parents))
     return _wrap(Segments(cu_seqlens, seqused, shape, None, checked_sizes))
 
 
 def _assemble_tree(lengths: Tensor, parents: Tensor, bidirectional: Tensor) -> Layout:
     """Version 2, for trees. The table is not stored, so that its columns are free to change."""
+    if lengths.is_meta:  # only the number of segments is known
+        return Layout.from_tree([0] * len(lengths), [-1] * len(lengths)).to("meta")
     return Layout.from_tree(lengths, parents, bidirectional=bidirectional)
 
 

@@ -109,7 +109,7 @@ def _attend(q, k, v, queries, last_keys, sinks, slopes, window=(-1, -1), softcap
         scores = softcap * torch.tanh(scores / softcap)
     if slopes is not None:
         scores = scores - slopes.to(q)[:, None, None] * ahead.abs()
-    left, right = (len(k) if side < 0 else side for side in window)
+    left, right = window[0] if window[0] >= 0 else len(k), window[1] if window[1] > 0 else len(k)
     is_hidden = (key > last_keys[:, None]) | (ahead < -left) | (ahead > right)
     scores = scores.masked_fill(is_hidden, -torch.inf)
     if sinks is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packattn import tree as trees
 from packattn.layout import Layout, segments_of
+from packattn.offsets import check_offsets
 from packattn.packing import shifted
 from packattn.packing.documents import pool
 from packattn.packing.examples import IGNORE
@@ -30,8 +31,8 @@ def token_losses(
     with `labels`.
 
     A tree needs `layout`, so that each segment's first label is predicted by its parent's last
-    token. It also makes padding and each document's first token no target. A layout on a GPU
-    takes a sync.
+    token. Only the targets of `layout.target_indices()` then have a loss: not padding, a document's
+    first token, or one that its source sees in a bidirectional segment. A layout on a GPU syncs.
     """
     if logits.shape[:-1] != labels.shape:
         raise ValueError(
@@ -46,7 +47,7 @@ def token_losses(
     if layout is None:
         return shifted.mark(_next_token_losses(logits, labels))
 
-    labels = _without_first_tokens(labels, layout)
+    labels = _only_targets(labels, layout)
     sources, targets = layout.target_indices()
     apart = sources != targets - 1  # the first token of each child but a segment's first
     sources, targets = (index[apart].to(logits.device) for index in (sources, targets))
@@ -68,12 +69,13 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return losses.view(labels.shape)
 
 
-def _without_first_tokens(labels: Tensor, layout: Layout) -> Tensor:
-    """Padding has position 0 too."""
+def _only_targets(labels: Tensor, layout: Layout) -> Tensor:
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
-    positions = layout.position_ids(labels.numel()).view(labels.shape)
-    return labels.masked_fill(positions.to(labels.device) == 0, IGNORE)
+    segments, tokens = segments_of(layout), labels.numel()
+    check_offsets(segments.cu_seqlens, segments.seqused, tokens, tokens, "cu_seqlens")
+    is_target = segments.find_targets(tokens).view(labels.shape)
+    return labels.masked_fill(~is_target.to(labels.device), IGNORE)
 
 
 class StepLoss:
@@ -142,7 +144,7 @@ class StepLoss:
             return (targets.flatten(1).any(1) if labels.ndim > 1 else targets).to(precise)
         layout = _tree_layout(batch)
         if shift and layout is not None:
-            targets = _without_first_tokens(labels, layout) != IGNORE
+            targets = _only_targets(labels, layout) != IGNORE
         elif shift:
             targets[..., 0] = False
         if self._average == "token":
@@ -150,6 +152,11 @@ class StepLoss:
         counts: Tensor | None = batch.get("targets_in_document")  # which may span ranks
         if counts is None:
             if "seq_idx" not in batch and layout is not None:
+                if "shift_labels" in batch:
+                    raise ValueError(
+                        "shift_labels give a token one label, where a fork of a tree has one for "
+                        "each child. For average='document', give labels"
+                    )
                 return _shares_along_paths(targets.to(precise), layout)
             if "seq_idx" not in batch:
                 raise ValueError("average='document' needs seq_idx, which Collator gives")

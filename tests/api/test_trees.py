@@ -12,7 +12,7 @@ from torch.fx.experimental import _config as shapes_config
 
 import packattn
 from examples.gpt import GPT
-from packattn import Layout, tree
+from packattn import Layout, compat, tree
 from packattn.layout import segments_of
 from tests.trees import Tree, group, random_tree
 
@@ -36,6 +36,8 @@ def test_positions_and_targets_are_those_of_each_path(seed):
     for path in map(given.tokens_of, given.paths()):
         assert layout.position_ids()[path].tolist() == list(range(len(path)))
         pairs |= set(itertools.pairwise(path.tolist()))
+    for segment in np.flatnonzero(given.bidirectional):  # those targets would be seen
+        pairs -= set(itertools.pairwise(given.tokens_of([segment]).tolist()))
     sources, targets = (index.tolist() for index in layout.target_indices())
     assert list(zip(sources, targets, strict=True)) == sorted(pairs, key=lambda pair: pair[1])
     assert layout.lengths.tolist() == given.lengths
@@ -65,7 +67,21 @@ def test_survives_a_pickle_and_a_move():
     layout = random_tree(0).layout()
     copy = pickle.loads(pickle.dumps(layout))
     torch.testing.assert_close(segments_of(copy)[:4:3], segments_of(layout)[:4:3])
-    assert segments_of(layout.to("meta")).tree.device.type == "meta"
+    table = segments_of(pickle.loads(pickle.dumps(layout.to("meta")))).tree
+    assert (table.is_meta, table.shape) == (True, segments_of(layout).tree.shape)
+
+
+def test_a_right_window_of_0_says_causal_as_in_flash_attn():
+    layout = Tree([3, 4, 2], [-1, 0, 0], [True, False, True]).layout()
+    q = torch.randn(9, 1, 8)
+    expected = packattn.attention(q, q, q, layout, window=(5, -1))
+    for found in (
+        packattn.attention(q, q, q, layout, window=(5, 0)),
+        packattn.attention(q, q, q, layout, window=(5, 0), causal=False),
+        compat.varlen_attn(q, q, q, layout, layout, 7, 7, window_size=(5, 0)),
+        compat.flash_attn_varlen_func(q, q, q, layout, layout, 7, 7, window_size=(5, 0)),
+    ):
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -277,3 +277,19 @@ class TestTrees:
         torch.testing.assert_close(
             *([x, torch.autograd.grad(x, model.tokens.weight)] for x in (ours, expected))
         )
+
+
+def test_a_token_that_its_source_sees_has_no_loss():
+    layout = packattn.Layout.from_tree([3, 2, 2], [-1, 0, 1], bidirectional=[True, False, True])
+    logits, labels = torch.zeros(7, 5), torch.ones(7, dtype=torch.int64)
+    batch, is_target = {"labels": labels, "layout": layout}, torch.tensor([0, 0, 0, 1, 1, 1, 0])
+    torch.testing.assert_close(token_losses(logits, labels, layout=layout), is_target * math.log(5))
+    for average in "token", "document":
+        weights = StepLoss([batch], average=average).weights(batch)
+        torch.testing.assert_close(weights.float(), is_target / 3)
+
+
+def test_paths_cannot_be_weighed_from_labels_that_were_shifted():
+    batch = {"shift_labels": torch.ones(6), "layout": packattn.Layout.from_groups([(2, [2, 2])])}
+    with pytest.raises(ValueError, match="shift_labels give a token one label"):
+        StepLoss([batch], average="document")

@@ -39,6 +39,20 @@ def test_the_backward_keeps_the_gpu_busy(arch, workload, shape):
         assert backward.dram_over_floor <= (1.35 if workload == "gsm8k" else 1.7)
 
 
+@pytest.mark.parametrize(
+    ("arch", "workload", "shape", "tokens"),
+    [
+        pytest.param("sm_80", "tree-2048+16x256", "32/8x128", 6144, marks=slow),
+        pytest.param("sm_90", "tree-2048+16x256", "32/8x128", 6144, marks=slow),
+        # Most of its work lies in two key tiles, which only their splits can spread.
+        pytest.param("sm_90", "tree-128+8x512", "14/2x64", 4224, marks=slow),
+        ("sm_90", "tree-64+50x40", "16/8x64", 2064),
+    ],
+)
+def test_a_prompts_key_tiles_keep_the_gpu_busy(arch, workload, shape, tokens):
+    assert passes(arch, workload, shape, tokens)[1].busy_share >= 0.8
+
+
 def test_the_shortest_documents_leave_few_programs_empty_and_are_read_once():
     for schedule in passes("sm_90", "sst2", "32/8x128"):
         assert schedule.empty_share < 0.25

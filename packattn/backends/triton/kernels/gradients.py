@@ -211,8 +211,10 @@ def compute_dkv(
                 dk, dv, inputs, run_of(sweep, subtree), keys, k, v, sweep.first_row, sweep.steps,
                 stats, scoring, CONFIG, WITH_DK, WITH_DV,
             )  # fmt: skip
+            # Read again, so that what the mainloop does not need holds no register through it.
+            again = load_subtree(inputs.doc, varlen, sizes)
             sweep = find_sweep(
-                sweep.next_segment, keys, split, subtree, varlen, sizes, CONFIG, HAS_ALIBI
+                sweep.next_segment, keys, split, again, varlen, sizes, CONFIG, HAS_ALIBI
             )
             is_due = sweep.steps > 0
     return scale_tile(dk, scoring.scale), dv

@@ -11,6 +11,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 # Targets that share their source with another, and tests that start processes or run Inductor.
 NOT_QUICK := sm_89 or triton-sm_80 or fp16 or test_check_command or test_backend_choice \
 	or two_ranks or inductor or compiles_whole or test_random
+# One specialisation for documents and one for trees, each run once and read as machine code.
+ON_OLD_TRITON := sm_90 and (test_partial_tiles and True or test_random_trees \
+	or tuned and 64-2 or a_trees_runs)
 export PATH := $(abspath $(BIN)):$(PATH)
 ifeq ($(shell uname),Linux)
 OLD_TRITON := $(VENV)/triton-3.6
@@ -28,8 +31,7 @@ demo: $(VENV)/.demo
 # The oldest Triton rejects some code that the newest accepts, and emits different machine code.
 test: $(VENV)/.dev $(OLD_TRITON) extension
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract -k "triton-sm_90 and test_partial_tiles"
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/triton -k "wgmma or (tuned and 128-4)"
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/contract tests/triton -k "$(ON_OLD_TRITON)"
 	$(PYTEST)
 
 # The contract suite on each kernel family, and the Python around the kernels.

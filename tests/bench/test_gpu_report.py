@@ -45,6 +45,7 @@ def statuses(records):
     return {name: record["status"] for name, record in records.items()}
 
 
+@pytest.mark.slow
 def test_faults_and_sigterm_cost_no_other_contender_its_figures(tmp_path, monkeypatch):
     mark, stages = Mark(monkeypatch), definitions.stages(None)
     planted = python("from tests.bench import planted; planted.run()").command

@@ -170,7 +170,7 @@ OPTIONS = ("softcap", "alibi_slopes", "sinks", "dropout_p", "d_lse", "cu_seqlens
 LENGTH = st.integers(0, 20) | st.sampled_from([33, 64, 65, 100])
 
 
-@pytest.mark.targets(slow=["triton-sm_80"])
+@pytest.mark.targets(slow=["triton-sm_80", "interpreted"])
 def test_random_combinations(target):
     # Two specialisations between them hold every option.
     subsets = st.sets(st.sampled_from(OPTIONS))
@@ -201,7 +201,8 @@ def test_random_combinations(target):
             "alibi_slopes": torch.rand(len(lengths), 3).to(config.device),
             "sinks": torch.randn(3).to(config.device),
             "cu_seqlens_k": Layout.from_lengths(keys),
-            "dropout_p": (0.1, 0.5)[seed % 2],
+            # With any gain but a power of two, a query that sees one key has a dQ of pure rounding.
+            "dropout_p": (0.75, 0.5)[seed % 2],
         }
         options |= {name: value for name, value in values.items() if name in on}
         if "d_lse" in on:

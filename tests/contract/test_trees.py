@@ -187,6 +187,7 @@ def test_nan_in_a_branch_reaches_only_the_key_gradients_of_its_ancestors(config,
             isolation.require_same_bits(ours, expected, f"with NaN in segment {branch}")
 
 
+@pytest.mark.targets(slow=["interpreted"])
 @pytest.mark.parametrize(("length", "is_heads_first"), [(3, False), (3, True), (1, False)])
 def test_a_tree_may_span_the_rows_of_a_batch(config, length, is_heads_first):
     layout, inputs = Tree([1] * 6, [-1, 0, 1, 2, 1, 4]).layout(), config.inputs(6)

@@ -19,6 +19,8 @@ from tests.emulator import cute_gemms, triton_boxes, triton_rows
 from tests.emulator.scalar_models import MODELS
 from tests.emulator.triton_gemms import GEMMS, Gemm
 
+needs_cute = pytest.mark.slow  # nvcc takes over three minutes on CuTe and CUTLASS
+
 triton_gemm = cache(Gemm.run)
 triton_box = cache(triton_boxes.run)
 triton_statistics = cache(triton_rows.run)
@@ -52,12 +54,14 @@ def test_triton_short_box_is_filled_with_zeros(zeros):
     assert torch.equal(result, expected)
 
 
+@needs_cute
 @pytest.mark.parametrize("name", cute_gemms.KERNELS)
 def test_cute_kernel_is_exact(name):
     result, expected, _ = cute_kernel(name)
     assert torch.equal(result, expected)
 
 
+@needs_cute
 def test_every_swizzle_is_calibrated_in_every_use():
     assert len({layout for launch in calibration() for layout in launch.layouts}) == 6 * 4
 
@@ -128,12 +132,21 @@ EXCEPTIONS = {
 }
 
 
+@needs_cute
 @pytest.mark.targets(only=["emulated"])
 def test_our_kernels_use_only_calibrated_forms(config, gpu):
     attend(config)
     assert uncalibrated(gpu.launches) == set()
 
 
+@needs_cute
+@pytest.mark.targets(only=["emulated"], without=["cuda"])
+def test_trees_use_only_calibrated_forms(config, gpu):
+    config.run(config.inputs(8), packattn.Layout.from_groups([(4, [2, 2])]))
+    assert uncalibrated(gpu.launches) == set()
+
+
+@needs_cute
 @pytest.mark.targets(only=["cuda"], without=["gpu"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_wide_cuda_kernels_use_only_calibrated_forms(target, gpu, dtype):

@@ -83,7 +83,7 @@ def test_the_loop_over_a_trees_runs_costs_its_mainloops_nothing(arch, head_dim, 
 
 @pytest.mark.parametrize(
     ("head_dim", "options"),
-    sweep([64, 128, 256], OPTION_SETS, quick=[(128, "none"), (128, "all")]),
+    sweep([64, 128, 256], OPTION_SETS, quick=[(128, "none")]),
 )
 def test_wgmma_is_not_serialised_and_every_loop_prefetches(head_dim, options):
     kernels = compile_kernels("sm_90", torch.float16, head_dim, **OPTION_SETS[options])
@@ -112,7 +112,6 @@ def test_the_prefetch_distance_of_two_and_of_three_stages():
         [torch.bfloat16, torch.float32],
         [64, 128, 256, 512],
         quick=[
-            ("sm_89", torch.bfloat16, 256),
             ("gfx942", torch.bfloat16, 128),
             ("gfx942", torch.bfloat16, 512),
             ("sm_90", torch.float32, 512),

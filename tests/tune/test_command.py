@@ -169,6 +169,7 @@ def counting_in_twos(module):
     )
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_blocks_second_work_tile_fails_check_and_tune(own_cache, monkeypatch, capsys):
     """The fault is in the tile scheduler's counter, from which no block draws its first tile."""
     key = TuningKey(torch.float16, 64, gqa=False)

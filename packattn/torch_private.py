@@ -82,6 +82,11 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def is_view_of(x: Tensor, base: Tensor) -> bool:
+    """Or `base` itself. Autograd then takes `x`'s gradient to `base`."""
+    return x is base or x._base is base
+
+
 def graph_break(reason: str) -> None:
     """For code that Dynamo is tracing. With `fullgraph=True`, the error gives the reason."""
     torch._dynamo.graph_break(msg=reason)
@@ -226,6 +231,8 @@ _libraries: list[object] = []  # a library takes its kernels with it when it is 
 
 # The method that runs the hooks and `forward`. Every `__call__` and `Module.compile` ends in it.
 MODULE_CALL = "_call_impl"
+# The method by which `DataParallel` copies a module.
+REPLICATE: str = lookup("nn.Module._replicate_for_data_parallel").__name__
 
 
 def check_module_call() -> None:
@@ -242,11 +249,15 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(_global_pre_hooks or _hook_table(module, "_forward_pre_hooks"))
+    return bool(_global_pre_hooks) or has_own_forward_pre_hooks(module)
+
+
+def has_own_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(_hook_table(module, "_forward_pre_hooks"))
 
 
 def remove_forward_hooks(module: nn.Module, functions: Collection[object]) -> None:
-    """For hooks that have no handle, because they came from a pickle."""
+    """For hooks that have no handle, as in a pickle or a copy."""
     for name, flags in (
         ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
         ("_forward_hooks", "_forward_hooks_always_called"),

@@ -20,6 +20,8 @@ cache.py                 when a KV cache may be used
 quirks.py                layers that mix tokens outside attention
 checked.txt              the model types that the sweep found right
 
+auto/                    `auto_pack`
+
 trainer.py               `PackedTrainer`
 trainer_arguments.py     which of `Trainer`'s arguments it honours, refuses or warns of
 trainer_data.py          its data sets' columns and lengths
@@ -45,13 +47,22 @@ except ImportError as error:
     ) from error
 
 from packattn.hf import registration
+from packattn.hf.auto.handle import AutoPackHandle, auto_pack
+from packattn.hf.auto.state import AutoPackStats
 from packattn.hf.implementations import implementation
 from packattn.hf.refusals import UnsupportedError
 
 if TYPE_CHECKING:
     from packattn.hf.trainer import PackedTrainer
 
-__all__ = ["PackedTrainer", "UnsupportedError", "implementation"]
+__all__ = [
+    "AutoPackHandle",
+    "AutoPackStats",
+    "PackedTrainer",
+    "UnsupportedError",
+    "auto_pack",
+    "implementation",
+]
 
 registration.register()
 

@@ -67,6 +67,11 @@ def check_packed(
             )
 
 
+def is_checked(method: str) -> bool:
+    """`method` is the name of its package in `peft.tuners`."""
+    return method.upper() in _PER_TOKEN
+
+
 def _why_by_row(config: Any) -> str | None:
     if getattr(config, "alora_invocation_tokens", None):
         return "aLoRA starts at the last invocation in a row, not in each document"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from packattn import api, parallel, torch_private
 from packattn.hf import model_call
@@ -84,7 +85,7 @@ def _attend(
 
     _check_rows_are_whole(module, attention_mask)
     if attention_mask is not None:
-        return _attend_masked(query, key, value, attention_mask, **options)
+        return _attend_masked(module, query, key, value, attention_mask, **options)
     options["causal"] = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options["window"] = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
     return _attend_rows(q, k, v, options | choices)
@@ -120,6 +121,7 @@ def _attend_rows(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Te
 
 
 def _attend_masked(
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -133,11 +135,11 @@ def _attend_masked(
     """Under a dense mask from transformers, as in decoding. Nothing is packed, so torch runs it."""
     mask = mask[..., : key.shape[2]]
     if softcap is None and sinks is None:
-        gqa = key.shape[1] != query.shape[1]
-        out = F.scaled_dot_product_attention(
-            query, key, value, attn_mask=mask, dropout_p=dropout_p, scale=scale, enable_gqa=gqa
+        out: Tensor
+        out, _ = sdpa_attention_forward(
+            module, query, key, value, mask, dropout=dropout_p, scaling=scale
         )
-        return out.transpose(1, 2).contiguous()
+        return out
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:

@@ -15,6 +15,7 @@ from packattn.hf import batch
 from packattn.hf.refusals import refuse
 
 _PACKED = "_holds_packed_documents"  # set on the cache, so that a copy has it too
+_REASON = "packed documents cannot continue from a cache, or fill a static one"
 
 
 def find(arguments: Mapping[str, Any]) -> Any:
@@ -30,13 +31,21 @@ def supplies_keys(arguments: Mapping[str, Any]) -> bool:
 
 def refuse_packed(model: Any, arguments: Mapping[str, Any], length: int) -> None:
     """For a call in which the cache supplies keys."""
-    cache = find(arguments)
-    if (
-        (getattr(cache, _PACKED, False) and cache.get_seq_length() > 0)
-        or batch.gives_boundaries(arguments)
-        or (length > 1 and _has_several_documents(arguments, length))
+    refuse_continuing_packed(model, arguments)
+    if batch.gives_boundaries(arguments) or (
+        length > 1 and _has_several_documents(arguments, length)
     ):
-        raise refuse(model, "packed documents cannot continue from a cache, or fill a static one")
+        raise refuse(model, _REASON)
+
+
+def refuse_continuing_packed(model: Any, arguments: Mapping[str, Any]) -> None:
+    cache = find(arguments)
+    if getattr(cache, _PACKED, False) and cache.get_seq_length() > 0:
+        raise refuse(
+            model,
+            f"{_REASON}, and a packed batch filled this one. Under auto_pack, fill it with "
+            "use_cache=True and without gradients",
+        )
 
 
 def mark_packed(output: Any) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from packattn import torch_private
 from packattn.hf import (
@@ -38,21 +37,30 @@ ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 @functools.partial(torch.compiler.disable, recursive=False)  # the model itself is still compiled
 @torch_private.skip_frame
 def run(
-    model: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Any,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    runs_hooks: bool = True,
 ) -> Any:
-    """Calls `function`, which runs `model` and its hooks, with the batch's documents known."""
+    """Calls `function`, which runs `model`, with the batch's documents known."""
     undo: list[Callable[[], None]] = []
     try:
-        args, kwargs = _begin(model, args, kwargs, undo)
+        args, kwargs = _begin(model, args, kwargs, undo, runs_hooks)
         output = function(*args, **kwargs)
         return _after_forward(model, args, output)
     finally:
-        _end(undo)
+        end(undo)
 
 
 @model_call.never_compiled
 def _begin(
-    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], undo: list[Callable[[], None]]
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    undo: list[Callable[[], None]],
+    runs_hooks: bool,
 ) -> ArgsAndKwargs:
     """Opens the call. The model's own hooks are outside it, so ours go between them and `forward`.
 
@@ -60,16 +68,16 @@ def _begin(
     the output, or run the model again on other documents.
     """
     call = model_call.begin(model, undo)
-    if torch_private.has_forward_hooks(model):
+    if runs_hooks and torch_private.has_forward_hooks(model):
         undo.append(model.register_forward_hook(_after_forward, prepend=True).remove)
-    if not torch_private.has_forward_pre_hooks(model):
+    if not (runs_hooks and torch_private.has_forward_pre_hooks(model)):
         return _before_forward(call, args, kwargs)
     undo.append(model.register_forward_pre_hook(_last_pre_hook, with_kwargs=True).remove)
     return args, kwargs
 
 
 @model_call.never_compiled
-def _end(undo: list[Callable[[], None]]) -> None:
+def end(undo: list[Callable[[], None]]) -> None:
     for step in undo:
         step()
 
@@ -101,14 +109,23 @@ def _before_forward(
     call.boundaries = nesting.boundaries_in(arguments | changes)
     if call.outer is not None:
         call.deterministic = call.outer.deterministic
-    # A `forward` that names one of these has a use for it. Any other would pass it to its layers.
-    read = {"deterministic"} if call.documents is None else {"deterministic", "layout"}
-    read &= arguments.extra_keywords
-    if "deterministic" in read and (chosen := arguments["deterministic"]) is not None:
-        if not isinstance(chosen, bool):
-            raise TypeError(f"deterministic must be True or False, got {chosen!r}")
-        call.deterministic = changes[DETERMINISTIC] = chosen
-    return arguments.replace(changes, without=read)
+    renamed, read = read_deterministic(call, arguments)
+    if call.documents is not None:
+        read |= {"layout"} & arguments.extra_keywords
+    return arguments.replace(changes | renamed, without=read)
+
+
+def read_deterministic(
+    call: ModelCall, arguments: ModelArguments
+) -> tuple[dict[str, Any], set[str]]:
+    """The keywords to add and to remove. A `forward` that names the keyword has a use for it."""
+    read = {"deterministic"} & arguments.extra_keywords
+    if not read or (chosen := arguments["deterministic"]) is None:
+        return {}, read
+    if not isinstance(chosen, bool):
+        raise TypeError(f"deterministic must be True or False, got {chosen!r}")
+    call.deterministic = chosen
+    return {DETERMINISTIC: chosen}, read
 
 
 def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
@@ -197,9 +214,7 @@ def _as_if_alone(call: ModelCall, arguments: ModelArguments) -> dict[str, Tensor
 
 def _check_unseen_heads(model: Any, documents: BatchDocuments, shape: tuple[int, int]) -> None:
     """For transformers' heads that a wrapper or a subclass has entered by `forward`."""
-    for head, variables in callers.around(model, "forward", PreTrainedModel, "transformers."):
-        names = batch.parameter_names(head.__class__)
-        arguments = {name: variables.get(name) for name in names} | variables.get("kwargs", {})
+    for head, arguments in callers.stock_heads(model):
         if heads.is_for_rows(head) or heads.inherits_row_head(head):
             heads.check_rows(head, arguments, documents, shape)
         heads.check_packed(head, arguments, documents, shape)
@@ -209,16 +224,20 @@ def _check_unseen_heads(model: Any, documents: BatchDocuments, shape: tuple[int,
         aux_loss.warn_if_padding_counts(head, arguments, documents, shape)
 
 
-@model_call.never_compiled
-def _after_forward(model: Any, args: tuple[Any, ...], output: Any) -> Any:
-    """Finishes the call, unless a copy of this hook already has. Returns the output."""
-    if (call := model_call.unfinished(model)) is None:
-        return output
+def finish(call: ModelCall) -> None:
     call.finished = True
     if not call.arguments_read:
         raise refuse(call.model, "its forward pre-hooks were skipped, so its batch was not read")
     if call.shape is not None and not call.reached_attention():
         raise refuse(call.model, "it never calls transformers' attention interface")
+
+
+@model_call.never_compiled
+def _after_forward(model: Any, args: tuple[Any, ...], output: Any) -> Any:
+    """Finishes the call, unless a copy of this hook already has. Returns the output."""
+    if (call := model_call.unfinished(model)) is None:
+        return output
+    finish(call)
     if call.shape is not None and call.documents is not None and call.documents.packed:
         cache.mark_packed(output)
         if call.outer is None or not heads.reads_only_tokens(call.outer.model):

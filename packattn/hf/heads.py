@@ -58,6 +58,14 @@ def is_for_rows(model: Any) -> bool:
     return not _is_per_token(model)
 
 
+def is_backbone(model: Any) -> bool:
+    """Whether it returns hidden states. Custom code names its backbones as transformers does."""
+    if not has_own_forward(model):
+        return _stock_head(model) is None
+    holds_models = any(isinstance(x, PreTrainedModel) for x in model.modules() if x is not model)
+    return bool(_BACKBONE.search(type(model).__name__)) and not holds_models
+
+
 def inherits_row_head(model: Any) -> bool:
     """Whether a user's `forward` could call one of transformers' that `is_for_rows`."""
     return has_own_forward(model) and _stock_head(model) is not None and not _is_per_token(model)
@@ -129,7 +137,7 @@ def check_packed(
             "its loss has each token predict the next, which is wrong for a tree. "
             "Take the loss from the logits, with layout.target_indices()",
         )
-    if documents.is_split and _shifts_labels(model, arguments):
+    if documents.is_split and shifts_labels(model, arguments):
         raise refuse(
             model,
             "its loss shifts labels inside this rank's part, which loses a target at each cut. "
@@ -149,7 +157,7 @@ def labels_as_if_alone(
     labels = arguments.get("labels")
     if not (isinstance(labels, Tensor) and labels.shape == shape):
         return {}
-    if not _shifts_labels(model, arguments):
+    if not shifts_labels(model, arguments):
         return {}
     first = documents.position_ids(*shape).to(labels.device) == 0  # padding too
     known_loss = _module_of(model.loss_function).startswith(("transformers.", "packattn."))
@@ -178,8 +186,8 @@ def check_output(
     if not own and _stock_head(model) is not None:
         return output
     found = outputs.tensors(output)
-    is_backbone = _stock_head(model) is None and _is_per_token(model)
-    keys = ("pooler_output", 1) if is_backbone else ("pooler_output",)  # 1 in a tuple
+    has_no_head = _stock_head(model) is None and _is_per_token(model)
+    keys = ("pooler_output", 1) if has_no_head else ("pooler_output",)  # 1 in a tuple
     pooled = [key for key in keys if key in found and found[key].shape[:-1] == shape[:1]]
     exempt = {*pooled, *(key for key in found if "loss" in str(key) or (has_loss and key == 0))}
     rest = {key: x for key, x in found.items() if key not in exempt and x.ndim}
@@ -226,7 +234,7 @@ def _is_per_row(value: Tensor, shape: tuple[int, int], keeps_some_logits: bool) 
     return value.shape[:1] == (rows,) and not per_token
 
 
-def _shifts_labels(model: Any, arguments: Mapping[str, Any]) -> bool:
+def shifts_labels(model: Any, arguments: Mapping[str, Any]) -> bool:
     names = (kind.__name__ for kind in type(model).__mro__)
     return arguments.get("shift_labels") is None and any(map(_NEXT_TOKEN.search, names))
 

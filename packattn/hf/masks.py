@@ -8,8 +8,9 @@ from typing import Any
 from transformers import masking_utils
 
 from packattn import torch_private
-from packattn.hf import model_call
+from packattn.hf import batch, cache, callers, model_call, quirks
 from packattn.hf.batch import BatchDocuments
+from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import UNSEEN_CALL, NotATensor, refuse
 from packattn.hf.transformers_private import read_mask_function
 
@@ -37,8 +38,8 @@ def make_mask(**request: Any) -> Any:
     call = model_call.current()
     if call is not None:
         model_call.reopen_for_recomputation(call)
-    elif torch_private.in_backward():  # attention could not tell this from a checkpointed layer
-        raise refuse("The model", UNSEEN_CALL)
+    elif (call := _call_of_forward()) is None and torch_private.in_backward():
+        raise refuse("The model", UNSEEN_CALL)  # attention would take it for a checkpointed layer
     if call is None or call.documents is None or not call.covers(request.get("config")):
         # Decoding from a cache, or an image or audio tower. "sdpa"'s mask is right for those.
         return masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
@@ -50,6 +51,8 @@ def make_mask(**request: Any) -> Any:
     pattern = read_mask_function(request["mask_function"])
     if pattern.overlay is not None:
         raise refuse(call.model, f"it lays a mask over attention ({pattern.overlay})")
+    if call.shares_prefixes and not pattern.causal:
+        raise refuse(call.model, "its mask is not causal, so auto_pack needs share_prefixes=False")
     if pattern.chunk_size is not None and call.documents.whole_length(length) > pattern.chunk_size:
         raise refuse(
             call.model, f"it attends in chunks, so rows must be at most {pattern.chunk_size} long"
@@ -62,3 +65,22 @@ def make_mask(**request: Any) -> Any:
         window=pattern.window,
         deterministic=call.deterministic,
     )
+
+
+def _call_of_forward() -> ModelCall | None:
+    """For `model.forward(...)`, as sentence-transformers calls it, on an ordinary padded batch.
+
+    The model has already placed its tokens, so it is too late for a packed one.
+    """
+    running = list(callers.models())
+    if not running or any(batch.gives_boundaries(arguments) for _, arguments in running):
+        return None
+    model, arguments = running[0]
+    mask = arguments.get("attention_mask")
+    if mask is None or batch.is_prepared_mask(mask) or cache.supplies_keys(arguments):
+        return None
+    quirks.refuse_cross_attention(model, arguments)
+    quirks.check_layers(model)
+    shape = mask.shape[0], mask.shape[1]
+    documents = batch.find_documents(arguments, shape, mask.device)
+    return None if documents.packed else ModelCall(model, None, True, shape, documents)

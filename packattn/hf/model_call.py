@@ -40,6 +40,7 @@ class ModelCall:
     boundaries: dict[str, Any] = field(default_factory=dict)  # as `forward` gets them
     counted_tokens: Tensor | None = None  # those in the model's losses, if it has any
     deterministic: bool | None = None  # the user's keyword, if there was one
+    shares_prefixes: bool = False  # `auto_pack` has merged rows, which only a causal mask allows
     has_labels: bool = False
     keeps_some_logits: bool = False
     checkpoints: list[object] = field(default_factory=list)  # that need not reopen this call

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,14 +25,26 @@ _TEXT_MODELS = "text_model", "model", "roberta"  # where composite models keep t
 _IGNORE_POSITIONS = frozenset({"csm_depth_decoder_model"})
 
 
-def check_packed(
-    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
-) -> None:
-    config = model.config.get_text_config()
+class RopeLimit(NamedTuple):
+    """A RoPE whose frequencies change once a batch has a position of `limit` or more."""
+
+    kind: str
+    limit: int
+    two_sets: bool  # or else they go on changing with the last position
+
+
+def check_can_restart(model: Any) -> None:
     if "position_ids" not in parameter_names(model.__class__):
         raise refuse(model, "it takes no position_ids, so positions cannot restart")
     if model.config.model_type in _IGNORE_POSITIONS:
         raise refuse(model, "it ignores position_ids, so positions cannot restart")
+
+
+def check_packed(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    check_can_restart(model)
+    config = model.config.get_text_config()
     length = documents.whole_length(shape[1])
     if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
         raise refuse(  # Llama 4
@@ -71,7 +83,7 @@ def as_if_alone(
 
     # A flattening collator gives no mask and no cache, also for a batch of one document.
     collated = documents.packed or (mask is None and cache.find(arguments) is None)
-    if collated and positions is not None and (first := _first_position(model)):
+    if collated and positions is not None and (first := first_position(model)):
         # Collators count from 0. Positions that already count from `first` are left as they are.
         second_tokens = documents.position_ids(*shape).to(positions.device) == 1
         from_zero = (second_tokens & (positions == 1)).any() | (positions == 0).all()
@@ -79,13 +91,13 @@ def as_if_alone(
     return changes
 
 
-def _first_position(model: Any) -> int:
+def first_position(model: Any) -> int:
     """The position id of a document's first token. RoBERTa's family starts after the padding id."""
     base: Any = getattr(model, "base_model", model)
     for name, child in base.named_children():
         if hasattr(child, "create_position_ids_from_inputs_embeds"):
             return int(child.padding_idx) + 1
-        if name in _TEXT_MODELS and (first := _first_position(child)):
+        if name in _TEXT_MODELS and (first := first_position(child)):
             return first
     return 0
 
@@ -97,7 +109,7 @@ def _input_on_a_grid(model: Any, arguments: Mapping[str, Any]) -> str | None:
     if name is None:
         return None
     has_axes = any(hasattr(module, "get_rope_index") for module in (model, *model.children()))
-    has_axes |= any("mrope_section" in rope for rope in _ropes(model.config.get_text_config()))
+    has_axes |= any("mrope_section" in rope for rope in ropes(model.config.get_text_config()))
     return name if has_axes else None
 
 
@@ -106,16 +118,7 @@ def _warn_if_rope_goes_by_the_longest(
 ) -> None:
     """These choose frequencies from the batch's last position. Only a row that long is read."""
     config, layout = model.config.get_text_config(), documents.whole_layout
-    for rope in _ropes(config):
-        kind = str(rope.get("rope_type"))
-        # PhiMoE also has two scales, whatever its kind of RoPE.
-        two_sets = kind == "longrope" or (kind != "default" and "long_mscale" in rope)
-        if two_sets:
-            limit = rope["original_max_position_embeddings"]
-        elif "dynamic" in kind:
-            limit = config.max_position_embeddings
-        else:
-            continue
+    for kind, limit, two_sets in rope_limits(config):
         if documents.whole_length(shape[1]) <= limit:
             continue
         positions = layout.position_ids() if documents.is_split else documents.position_ids(*shape)
@@ -131,7 +134,17 @@ def _warn_if_rope_goes_by_the_longest(
             )
 
 
-def _ropes(config: Any) -> Iterator[Mapping[str, Any]]:
+def rope_limits(config: Any) -> Iterator[RopeLimit]:
+    for rope in ropes(config):
+        kind = str(rope.get("rope_type"))
+        # PhiMoE also has two scales, whatever its kind of RoPE.
+        if kind == "longrope" or (kind != "default" and "long_mscale" in rope):
+            yield RopeLimit(kind, rope["original_max_position_embeddings"], True)
+        elif "dynamic" in kind:
+            yield RopeLimit(kind, config.max_position_embeddings, False)
+
+
+def ropes(config: Any) -> Iterator[Mapping[str, Any]]:
     """The RoPE parameters: one set, or one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return (x for x in (parameters, *parameters.values()) if isinstance(x, Mapping))

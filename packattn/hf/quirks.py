@@ -56,10 +56,10 @@ def check_layers(model: Any) -> None:
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _ATTENTION_LAYERS:
         raise refuse(model, f"its {', '.join(sorted(others))} layers are not plain attention")
-    _row_effects[model] = [effect for name, x in modules if (effect := _row_effect(name, x))]
+    _row_effects[model] = [effect for name, x in modules if (effect := _effect_of(name, x))]
 
 
-def _row_effect(name: str, module: nn.Module) -> _RowEffect | None:
+def _effect_of(name: str, module: nn.Module) -> _RowEffect | None:
     if isinstance(module, _BATCH_NORMS):
         only_in_training = bool(getattr(module, "track_running_stats", False))
         return _RowEffect(f"{name} normalises over more than one token", only_in_training)
@@ -71,23 +71,32 @@ def _row_effect(name: str, module: nn.Module) -> _RowEffect | None:
     return None
 
 
-def check_packed(
-    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
-) -> None:
+def row_effect(model: Any) -> str | None:
+    """Describes something that the model now computes over a whole row."""
+    check_layers(model)
+    active = (x for x in _row_effects[model] if model.training or not x.only_in_training)
+    return next((effect.description for effect in active), None)
+
+
+def refuse_trigrams(model: Any) -> None:
     if getattr(model.config, "trigram_input", False):  # MobileBERT
         raise refuse(
             model,
             "trigram_input is a convolution over neighbouring tokens, which crosses from one "
             f"document into the next. {_PAD}",
         )
-    for effect in _row_effects[model]:
-        if model.training or not effect.only_in_training:
-            warnings.warn(
-                f"{type(model).__name__}'s {effect.description}. Over a packed row, that mixes "
-                "the documents and any padding. Turn it off, or pad the batch",
-                stacklevel=2,
-            )
-            break
+
+
+def check_packed(
+    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
+) -> None:
+    refuse_trigrams(model)
+    if effect := row_effect(model):
+        warnings.warn(
+            f"{type(model).__name__}'s {effect}. Over a packed row, that mixes the documents and "
+            "any padding. Turn it off, or pad the batch",
+            stacklevel=2,
+        )
     ids, mask_id = arguments.get("input_ids"), getattr(model.config, "mask_token_id", None)
     if getattr(model.config, "token_dropout", False) is not True or ids is None or mask_id is None:
         return
@@ -102,14 +111,18 @@ def check_packed(
 
 def warn_if_unchecked(model: Any) -> None:
     """For a packed call. Only running a model can show every way in which it mixes tokens."""
-    config = model.config.get_text_config()
-    stock = type(config).__module__.startswith("transformers.")
-    if not stock or not {config.model_type, model.config.model_type} <= _checked_model_types():
+    if not is_checked(model):
         warnings.warn(
             f"packattn has not been checked with models of type {model.config.model_type!r}. Run "
             "packattn.verify(model) once, to see that its documents stay apart",
             stacklevel=2,
         )
+
+
+def is_checked(model: Any) -> bool:
+    config = model.config.get_text_config()
+    stock = type(config).__module__.startswith("transformers.")
+    return stock and {config.model_type, model.config.model_type} <= _checked_model_types()
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from transformers import (
 
 from packattn import torch_private
 from packattn.hf import attention, forward, hooks, masks, transformers_private
+from packattn.hf.auto import install
 from packattn.hf.implementations import NAME, OPTIONS_BY_NAME, uses_packattn
 from packattn.layout import Layout
 from packattn.parallel import SplitLayout
@@ -43,6 +44,8 @@ def register() -> None:
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     inherited = getattr(super(PreTrainedModel, model), torch_private.MODULE_CALL)
     if uses_packattn(model.config):
+        if install.is_left_to_backbone(model, args, kwargs):
+            return inherited(*args, **kwargs)
         return forward.run(model, inherited, args, kwargs)
     # A model with sub-configs may be handing the layout on to an inner model that uses packattn.
     if isinstance(kwargs.get("layout"), (Layout, SplitLayout)) and not model.config.sub_configs:
@@ -69,3 +72,4 @@ def _setstate(model: Any, state: Any) -> None:
     super(PreTrainedModel, model).__setstate__(state)
     vars(model).pop(_IMPORT_ON_LOAD, None)
     torch_private.remove_forward_hooks(model, (hooks._before, hooks._after))
+    install.after_loading(model)

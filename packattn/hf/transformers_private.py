@@ -24,10 +24,18 @@ def attn_implementation_of(config: Any) -> Any:
     return config._attn_implementation
 
 
+def set_attn_implementation(config: Any, name: str | None) -> None:
+    """Of this config alone. The model's own method would switch its image and audio towers too."""
+    config._attn_implementation = {"": name}
+
+
 def check_config() -> None:
     config = PreTrainedConfig(attn_implementation="any")
     if getattr(config, "_attn_implementation", None) != "any":
         raise _changed("`config._attn_implementation` should name the model's attention")
+    set_attn_implementation(config, "other")
+    if attn_implementation_of(config) != "other":
+        raise _changed('`config._attn_implementation` should take a dict, with "" for itself')
 
 
 def add_model_methods(methods: Mapping[str, Callable[..., Any]]) -> None:

@@ -49,7 +49,7 @@ def classes_of(model_type):
     return [kind for kind in found if "input_ids" in inspect.signature(kind.forward).parameters]
 
 
-def judge_type(model_type):
+def judge_type(model_type, judge=judge):
     """The verdict on each of its classes, and the detail."""
     verdicts = {}
     for model_class in classes_of(model_type):

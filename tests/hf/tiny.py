@@ -50,6 +50,7 @@ _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chu
 _SPECIAL = {
     "bamba": _MAMBA,
     "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "distilbert": {"dim": 32, "hidden_dim": 48},
     "dots1": {"n_shared_experts": 1},
     "esmc": {"num_key_value_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

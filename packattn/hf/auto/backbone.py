@@ -96,9 +96,15 @@ def _plan(model: Any, state: State, args: tuple[Any, ...], kwargs: dict[str, Any
     host = rows.read(arguments, plan.shape, {k: x for k, x in extras.items() if x is not None})
     if "read_padding" in host.extras:
         unfold.note_padding_read(type(model).__name__, state, bool(host.extras["read_padding"]))
-    if not given_cache and host.real.any() and host.are_packed:
-        return None
     if host.real.any():
+        was_packattn = not state.own_attention
+        if not given_cache and host.hold_several_documents(at_any_jump=was_packattn):
+            if not was_packattn:
+                state.warn_once(
+                    "auto_pack finds several documents in a row, and keeps them apart. Given an "
+                    'attention_mask, "sdpa" and "eager" would not'
+                )
+            return None
         plan.positions = positions.of_padded(model, host)
         reasons = itertools.chain(
             filter(None, [state.obstacle, layers.by_row]),

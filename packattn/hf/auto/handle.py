@@ -104,9 +104,9 @@ def _backbones(module: nn.Module, around: tuple[Any, ...]) -> Iterator[_Target]:
     """The outermost models that take token ids and return hidden states."""
     if isinstance(module, PreTrainedModel):
         if heads.is_backbone(module) and _takes_text(module):
-            inner = list(module.children())
-            if len(inner) == 1 and _takes_text(inner[0]):  # OPT's head calls this one directly
-                module, around = inner[0], (*around, module)
+            inner = dict(module.named_children())
+            if list(inner) == ["decoder"] and _takes_text(inner["decoder"]):
+                module, around = inner["decoder"], (*around, module)  # OPT's head calls it directly
             yield _Target(module, around)
             return
         around = (*around, module)

@@ -7,12 +7,13 @@ is a bound method, because accelerate unwraps one by binding it again.
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from packattn import torch_private
-from packattn.hf import transformers_private
+from packattn.hf import model_call, transformers_private
 from packattn.hf.auto import backbone, head_hooks
 from packattn.hf.auto.state import HOLDER, STATE, State, state_of
 from packattn.hf.batch import ModelArguments
@@ -53,6 +54,7 @@ def remove(model: Any, heads: Sequence[Any]) -> None:
             own["forward"] = inner
 
 
+@model_call.never_compiled
 def is_left_to_backbone(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `model(...)` has no need to read the batch, as a backbone's `forward` will."""
     if STATE in vars(model):
@@ -80,7 +82,6 @@ def _is_bound_to(model: Any, function: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _forward_of(kind: Any) -> Callable[..., Any]:
-    @functools.wraps(kind.forward)  # trainers read its signature
     @torch_private.skip_frame
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         inner = vars(model)[_INNER] or MethodType(type(model).forward, model)
@@ -88,6 +89,9 @@ def _forward_of(kind: Any) -> Callable[..., Any]:
             return inner(*args, **kwargs)
         return backbone.run(model, state, inner, args, kwargs)
 
+    # Trainers read the signature. With `functools.wraps`, accelerate would unwrap this one too.
+    vars(forward)["__signature__"] = inspect.signature(kind.forward)
+    forward.__doc__ = kind.forward.__doc__
     return forward
 
 

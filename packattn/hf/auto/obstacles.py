@@ -23,6 +23,7 @@ SPANS = (
 )
 READS_PADDING = "its loss reads the outputs at padding"
 
+_KNOWN = *PER_TOKEN, "inputs_embeds", "labels"  # Gemma 3's head hands down its labels
 _WINDOWS = "sliding_window", "local_attention", "window_size"
 _keywords: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -83,7 +84,7 @@ def in_arguments(model: Any, arguments: ModelArguments, shape: tuple[int, int]) 
     for name, value in arguments.items():
         if name in PER_TOKEN and value is not None and not is_per_token(value, shape):
             yield f"{name} is not [rows, length]"
-        elif name not in (*PER_TOKEN, "inputs_embeds", *unused) and _holds_tensors(value):
+        elif name not in (*_KNOWN, *unused) and _holds_tensors(value):
             yield f"packattn does not know which tokens {name} belongs to"
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from packattn.hf import positions
+from packattn.hf import positions, quirks
 from packattn.hf.auto.fold import Array
 from packattn.hf.auto.rows import Rows
 
 _COUNT_THE_MASK = frozenset({"opt"})
+_NORM_AFTER_ROPE = "hunyuan"  # its weights are not invariant under rotation
 _has_only_rope: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
@@ -44,6 +45,9 @@ def passes_a_rope_limit(model: Any, padded: Array) -> bool:
 
 
 def _is_relative(model: Any) -> bool:
+    """Only running a model shows that for sure, so it must be of a type that the sweep has run."""
+    if not quirks.is_checked(model) or model.config.model_type.startswith(_NORM_AFTER_ROPE):
+        return False
     if model not in _has_only_rope:
         config = model.config.get_text_config()
         modules = dict(model.named_modules())

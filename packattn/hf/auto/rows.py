@@ -27,14 +27,20 @@ class Rows(NamedTuple):
         starts = np.diff(self.real.astype(np.int8), axis=1, prepend=0) > 0
         return bool((starts.sum(1) > 1).any())
 
-    @property
-    def are_packed(self) -> bool:
-        """Whether positions restart inside a row, or the mask holds several segment ids."""
-        names = self.inputs.keys() & {"attention_mask", "position_ids"}
-        if "position_ids" not in names and (not names or self.inputs["attention_mask"].max() <= 1):
+    def hold_several_documents(self, at_any_jump: bool) -> bool:
+        """Whether the mask has segment ids, or positions go back to 0 inside a row.
+
+        `attn_implementation="packattn"` starts a document at any jump in them, and "sdpa" at none.
+        """
+        given = {k: x for k, x in self.inputs.items() if k in ("attention_mask", "position_ids")}
+        if "position_ids" in given and not at_any_jump:
+            later = self.real & (self.real.cumsum(1) > 1)
+            if (given.pop("position_ids")[later] == 0).any():
+                return True
+        if "position_ids" not in given and (not given or given["attention_mask"].max() <= 1):
             return False
-        given = {name: torch.tensor(self.inputs[name], device="cpu") for name in names}
-        return batch.shows_several_documents(given, self.real.shape[1])
+        tensors = {name: torch.tensor(x, device="cpu") for name, x in given.items()}
+        return batch.shows_several_documents(tensors, self.real.shape[1])
 
 
 def is_per_token(value: Any, shape: tuple[int, int]) -> bool:

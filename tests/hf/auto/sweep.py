@@ -29,7 +29,9 @@ def judge_class(model_class, config):
             size = tiny.build_class(model_class, config, "eager").num_parameters()
         if size > judge.MOST_PARAMETERS:
             return judge.UNBUILT, "too large"
-        stock = tiny.build_class(model_class, config, "eager")
+        has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        attention = "sdpa" if model_class._supports_sdpa and not has_softcap else "eager"
+        stock = tiny.build_class(model_class, config, attention)
         cases = [(batch, run(stock, batch)) for batch in batches_for(stock)]
     except Exception as error:
         return judge.UNBUILT, repr(error)

@@ -164,6 +164,10 @@ def stages(
         "bench-long": timing(bench(["wikipedia", "r1", "skewed"], gqa, fastest), 90),
         "bench-fixed": timing(bench(fixed, gqa, fastest), 90),
         "training-step": timing([*training, "--seconds", "2", "--json", RESULT], 90),
+        "auto-pack": timing(
+            [python, "-m", "bench.auto_pack", "--weights", "random" if arch else "tiny",
+             "--seconds", "3" if arch else "0.1", "--json", RESULT], 150,
+        ),
         "host-time": timing(
             [python, "-m", "bench.host_time", "--seconds", "1", "--json", RESULT], 120
         ),

@@ -50,7 +50,7 @@ def test_a_new_batch_needs_no_compile(whole):
         part.compile(backend=counter, dynamic=True, fullgraph=not whole)
     compiles = []
     for extra in range(4):
-        batch = padded([row + [9] * extra for row in ROWS] + [ROWS[0][:3] + [7]] * (extra > 1))
+        batch = padded([row + [9] * extra for row in ROWS] + [[*ROWS[0][:3], 7]] * (extra > 1))
         batch["labels"] = labels(batch)
         assert_close(*(gradients(x, x(**batch).loss) for x in (model, stock)))
         compiles.append(counter.frame_count)

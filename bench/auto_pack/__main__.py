@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from bench.auto_pack.cases import CASES, Setup
+from bench.auto_pack.cases import CASES, ModelSetup
 from packattn import devices, tables
 from packattn.bench import options, results, timer
 from packattn.hf import auto_pack
@@ -22,7 +22,7 @@ from packattn.hf import auto_pack
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
 
-def measure(name: str, setup: Setup, seconds: float) -> dict[str, Any]:
+def measure(name: str, setup: ModelSetup, seconds: float) -> dict[str, Any]:
     steps = {}
     for way in ("stock", "auto_pack"):
         torch.manual_seed(0)
@@ -42,7 +42,7 @@ def measure(name: str, setup: Setup, seconds: float) -> dict[str, Any]:
     }
 
 
-def verdict(case: dict[str, Any], setup: Setup) -> str:
+def verdict(case: dict[str, Any], setup: ModelSetup) -> str:
     target = CASES[case["case"]].target
     if not case["relative_error"] <= _TOLERANCE[setup.dtype]:
         return "WRONG"
@@ -51,7 +51,7 @@ def verdict(case: dict[str, Any], setup: Setup) -> str:
     return f"meets {target:.2f}" if case["speed_up"] >= target else f"MISSES {target:.2f}"
 
 
-def row(case: dict[str, Any], setup: Setup) -> list[str]:
+def row(case: dict[str, Any], setup: ModelSetup) -> list[str]:
     counts = [f"{case['tokens'][key]:,}" for key in ("given", "real", "computed")]
     times = [
         f"{x['median']:.3f} ({x['low']:.3f}-{x['high']:.3f})" for x in case["seconds"].values()
@@ -76,7 +76,7 @@ def main(argv: list[str] | None = None) -> int:
     possible = [x for x in CASES if arguments.weights == "pretrained" or not CASES[x].downloads]
     if others := sorted({*arguments.cases} - {*possible}):
         parser.error(f"with these weights the cases are {', '.join(possible)}, not {others[0]}")
-    setup = Setup(devices.resolve(arguments.device), arguments.weights)
+    setup = ModelSetup(devices.resolve(arguments.device), arguments.weights)
     if arguments.json:
         results.require_writable(arguments.json)
     result = results.start("auto_pack", "measured", setup.device)

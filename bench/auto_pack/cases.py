@@ -27,7 +27,7 @@ PROMPT, RESPONSE, GROUP = (150, 250), (25, 75), 8  # lengths are uniform in thes
 _BETA = 0.1
 
 
-class Setup(NamedTuple):
+class ModelSetup(NamedTuple):
     device: torch.device
     weights: Literal["pretrained", "random", "tiny"]
 
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     run: Callable[[], Tensor]  # returns what must not change: a gradient, or the embeddings
 
 
-def _decoder(setup: Setup) -> Any:
+def _decoder(setup: ModelSetup) -> Any:
     auto = transformers.AutoModelForCausalLM
     if setup.weights == "pretrained":
         model = auto.from_pretrained(DECODER, attn_implementation="sdpa")
@@ -67,7 +67,7 @@ def _groups(prompts: int, responses: int) -> tuple[list[Tensor], list[Tensor]]:
     return repeated, [draw(RESPONSE) for _ in repeated]
 
 
-def _pad(rows: list[Tensor], setup: Setup, side: str = "right") -> Tensor:
+def _pad(rows: list[Tensor], setup: ModelSetup, side: str = "right") -> Tensor:
     return pad_sequence(rows, batch_first=True, padding_side=side).to(setup.device)
 
 
@@ -88,7 +88,7 @@ def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     return -torch.zeros_like(targets, dtype=losses.dtype).masked_scatter(chosen, losses).sum(1)
 
 
-def dpo(setup: Setup) -> Step:
+def dpo(setup: ModelSetup) -> Step:
     """Pairs, padded on the right. The reference's log-probabilities count as precomputed."""
     pairs = list(zip(*_groups(4 * setup.scale, 2), strict=True))
     ids = _pad([torch.cat(pair) for pair in pairs], setup)
@@ -106,14 +106,14 @@ def dpo(setup: Setup) -> Step:
     return _training(model, model, loss)
 
 
-def _rollouts(setup: Setup) -> tuple[Tensor, Tensor, Tensor]:
+def _rollouts(setup: ModelSetup) -> tuple[Tensor, Tensor, Tensor]:
     """Prompts padded on the left, responses on the right, and an advantage for each."""
     prompts, responses = _groups(2 * setup.scale, GROUP)
     advantages = torch.randn(len(prompts)).to(setup.device)
     return _pad(prompts, setup, "left"), _pad(responses, setup), advantages
 
 
-def grpo(setup: Setup) -> Step:
+def grpo(setup: ModelSetup) -> Step:
     """The stock model projects only the responses' columns, by `logits_to_keep`."""
     prompts, responses, advantages = _rollouts(setup)
     model, ids, keep = _decoder(setup), torch.cat([prompts, responses], 1), responses.shape[1] + 1
@@ -125,7 +125,7 @@ def grpo(setup: Setup) -> Step:
     return _training(model, model, loss)
 
 
-def _trl(kind: str, setup: Setup, rows: dict[str, Any], options: Any, **keywords: Any) -> Any:
+def _trl(kind: str, setup: ModelSetup, rows: dict[str, Any], options: Any, **keywords: Any) -> Any:
     import datasets
     import trl
 
@@ -140,7 +140,7 @@ def _trl(kind: str, setup: Setup, rows: dict[str, Any], options: Any, **keywords
     )
 
 
-def trl_dpo(setup: Setup) -> Step:
+def trl_dpo(setup: ModelSetup) -> Step:
     """`DPOTrainer`'s collator and loss, which runs the reference model too."""
     prompts, responses = _groups(4 * setup.scale, 2)
     columns = {"prompt_ids": prompts[::2], "chosen_ids": responses[::2]}
@@ -152,7 +152,7 @@ def trl_dpo(setup: Setup) -> Step:
     return _training(trainer, trainer.model, lambda: trainer.compute_loss(trainer.model, batch))
 
 
-def trl_grpo(setup: Setup) -> Step:
+def trl_grpo(setup: ModelSetup) -> Step:
     """`GRPOTrainer`'s loss, without the generation before it."""
     prompts, responses, advantages = _rollouts(setup)
     options = {"num_generations": GROUP, "loss_type": "grpo"}
@@ -163,7 +163,7 @@ def trl_grpo(setup: Setup) -> Step:
     return _training(trainer, trainer.model, lambda: trainer.compute_loss(trainer.model, batch))
 
 
-def encode(setup: Setup) -> Step:
+def encode(setup: ModelSetup) -> Step:
     """Python's docstrings. sentence-transformers sorts them by length, into batches of 32."""
     from sentence_transformers import SentenceTransformer
 
@@ -173,7 +173,7 @@ def encode(setup: Setup) -> Step:
     return Step(model, lambda: model.encode(sentences, convert_to_tensor=True))
 
 
-def nothing_to_drop(setup: Setup) -> Step:
+def nothing_to_drop(setup: ModelSetup) -> Step:
     """Full rows of 256 tokens, whose first tokens differ."""
     ids = torch.randint(1, _TINY["vocab_size"], (4 * setup.scale, 256)).to(setup.device)
     ids[:, 0] = torch.arange(len(ids))
@@ -181,7 +181,7 @@ def nothing_to_drop(setup: Setup) -> Step:
     return _training(model, model, lambda: model(ids, **batch, use_cache=False).loss)
 
 
-def bert_base(setup: Setup) -> Step:
+def bert_base(setup: ModelSetup) -> Step:
     """Masked-LM and next-sentence losses, on Wikipedia's lengths padded to 512."""
     config = transformers.BertConfig(**bert.NO_DROPOUT, attn_implementation="sdpa")
     if setup.weights == "tiny":
@@ -193,18 +193,18 @@ def bert_base(setup: Setup) -> Step:
     return _training(model, model, lambda: model(**batch).loss)
 
 
-class Case(NamedTuple):
-    build: Callable[[Setup], Step]
+class TimedCase(NamedTuple):
+    build: Callable[[ModelSetup], Step]
     target: float | None  # the least speed-up
     downloads: bool = False  # whatever the weights
 
 
 CASES = {
-    "dpo": Case(dpo, 1.6),
-    "grpo": Case(grpo, 2.5),
-    "nothing-to-drop": Case(nothing_to_drop, 1 / 1.03),
-    "bert-base": Case(bert_base, None),
-    "encode": Case(encode, 1.0, downloads=True),
-    "trl-dpo": Case(trl_dpo, None, downloads=True),
-    "trl-grpo": Case(trl_grpo, None, downloads=True),
+    "dpo": TimedCase(dpo, 1.6),
+    "grpo": TimedCase(grpo, 2.5),
+    "nothing-to-drop": TimedCase(nothing_to_drop, 1 / 1.03),
+    "bert-base": TimedCase(bert_base, None),
+    "encode": TimedCase(encode, 1.0, downloads=True),
+    "trl-dpo": TimedCase(trl_dpo, None, downloads=True),
+    "trl-grpo": TimedCase(trl_grpo, None, downloads=True),
 }

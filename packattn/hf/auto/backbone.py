@@ -22,7 +22,7 @@ from packattn.hf import batch, cache, forward, model_call, outputs, quirks
 from packattn.hf.auto import fold as folds
 from packattn.hf.auto import head_hooks, obstacles, positions, rows, survey, unfold
 from packattn.hf.auto.fold import Array, Fold
-from packattn.hf.auto.rows import Rows
+from packattn.hf.auto.rows import PaddedRows
 from packattn.hf.auto.state import State
 from packattn.hf.batch import BatchDocuments, ModelArguments
 from packattn.hf.model_call import ModelCall
@@ -31,7 +31,7 @@ from packattn.layout import build_layout
 
 
 @dataclass
-class _Plan:
+class _CallPlan:
     arguments: ModelArguments
     shape: tuple[int, int]
     device: torch.device
@@ -70,7 +70,9 @@ def run(
 
 
 @model_call.never_compiled
-def _plan(model: Any, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Plan | None:
+def _plan(
+    model: Any, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _CallPlan | None:
     """None for a batch that runs as it would under plain `attn_implementation="packattn"`."""
     head_hooks.record(None)
     arguments = ModelArguments(model, args, kwargs)
@@ -82,7 +84,7 @@ def _plan(model: Any, state: State, args: tuple[Any, ...], kwargs: dict[str, Any
     quirks.refuse_cross_attention(model, arguments)
     if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
         raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
-    plan = _Plan(arguments, (tokens.shape[0], tokens.shape[1]), tokens.device)
+    plan = _CallPlan(arguments, (tokens.shape[0], tokens.shape[1]), tokens.device)
     given_cache = cache.find(arguments) is not None
     if given_cache:
         cache.refuse_continuing_packed(model, arguments)
@@ -129,7 +131,9 @@ def _leave_padded(model: Any, state: State, reason: str) -> None:
         state.warn_once(f"auto_pack leaves {type(model).__name__}'s batch padded: {reason}")
 
 
-def _fold(model: Any, state: State, plan: _Plan, host: Rows, layers: survey.Survey) -> None:
+def _fold(
+    model: Any, state: State, plan: _CallPlan, host: PaddedRows, layers: survey.Survey
+) -> None:
     assert plan.positions is not None
     shares = not layers.random if state.share_prefixes == "auto" else state.share_prefixes
     if shares and layers.causal and "input_ids" in host.inputs:
@@ -154,7 +158,7 @@ def _fold(model: Any, state: State, plan: _Plan, host: Rows, layers: survey.Surv
 
 @model_call.never_compiled
 def _enter(
-    model: Any, plan: _Plan, undo: list[Callable[[], None]]
+    model: Any, plan: _CallPlan, undo: list[Callable[[], None]]
 ) -> tuple[ModelCall, tuple[Any, ...], dict[str, Any]]:
     """Opens the call, and returns the arguments that `forward` is to get."""
     call, arguments = model_call.begin(model, undo), plan.arguments
@@ -174,7 +178,7 @@ def _enter(
     return call, *arguments.replace(changes, without=without)
 
 
-def _packed_inputs(plan: _Plan, fold: Fold) -> dict[str, Tensor]:
+def _packed_inputs(plan: _CallPlan, fold: Fold) -> dict[str, Tensor]:
     assert plan.positions is not None
     both = np.stack([fold.sources, plan.positions.reshape(-1)[fold.sources]])
     sources, position_ids = rows.to_device(both, plan.device)[:, None]
@@ -197,7 +201,7 @@ def _keep_neftune_scale(model: Any, growth: float, undo: list[Callable[[], None]
 
 
 @model_call.never_compiled
-def _exit(call: ModelCall, state: State, plan: _Plan, output: Any) -> Any:
+def _exit(call: ModelCall, state: State, plan: _CallPlan, output: Any) -> Any:
     model, arguments, fold = call.model, plan.arguments, plan.fold
     forward.finish(call)
     if fold is not None:

@@ -37,12 +37,12 @@ class Exit(NamedTuple):
     stats: AutoPackStats
 
 
-class _ThreadState(threading.local):
+class _HookState(threading.local):
     last: Exit | None = None
     spread: Tensor | None = None  # between a projection's two hooks
 
 
-_thread = _ThreadState()
+_thread = _HookState()
 
 
 def record(last: Exit | None) -> None:

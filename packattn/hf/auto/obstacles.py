@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from packattn.hf import batch, callers, heads, quirks
 from packattn.hf.auto import positions
 from packattn.hf.auto.fold import Array
-from packattn.hf.auto.rows import PER_TOKEN, Rows, is_per_token
+from packattn.hf.auto.rows import PER_TOKEN, PaddedRows, is_per_token
 from packattn.hf.batch import ModelArguments
 from packattn.packing.examples import IGNORE
 
@@ -94,7 +94,7 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def in_layers(model: Any, rows: Rows, padded_positions: Array) -> Iterator[str]:
+def in_layers(model: Any, rows: PaddedRows, padded_positions: Array) -> Iterator[str]:
     config, length = model.config.get_text_config(), rows.real.shape[1]
     if effect := quirks.row_effect(model):
         yield f"its {effect}"
@@ -115,7 +115,7 @@ def in_layers(model: Any, rows: Rows, padded_positions: Array) -> Iterator[str]:
             yield "its token_dropout scales a row by its share of mask tokens"
 
 
-def in_head(model: Any, head: Head, rows: Rows, causal: bool) -> Iterator[str]:
+def in_head(model: Any, head: Head, rows: PaddedRows, causal: bool) -> Iterator[str]:
     real, scored = rows.real, rows.extras.get("scored")
     if scored is not None and (scored.astype(bool) & ~real[:, : scored.shape[1]]).any():
         yield (
@@ -131,7 +131,7 @@ def in_head(model: Any, head: Head, rows: Rows, causal: bool) -> Iterator[str]:
         yield "its head looks for config.pad_token_id to find a row's last token, and finds padding"
 
 
-def _last_tokens(model: Any, rows: Rows) -> Array:
+def _last_tokens(model: Any, rows: PaddedRows) -> Array:
     """As a decoder's classification head finds them."""
     pad = getattr(model.config.get_text_config(), "pad_token_id", None)
     if pad is None or "input_ids" not in rows.inputs:

@@ -10,14 +10,14 @@ from torch import nn
 
 from packattn.hf import positions, quirks
 from packattn.hf.auto.fold import Array
-from packattn.hf.auto.rows import Rows
+from packattn.hf.auto.rows import PaddedRows
 
 _COUNT_THE_MASK = frozenset({"opt"})
 _NORM_AFTER_ROPE = "hunyuan"  # its weights are not invariant under rotation
 _has_only_rope: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def of_padded(model: Any, rows: Rows) -> Array:
+def of_padded(model: Any, rows: PaddedRows) -> Array:
     """`[rows, length]`. Most models count columns, so padding on the left moves a document."""
     if "position_ids" in rows.inputs:
         return rows.inputs["position_ids"]

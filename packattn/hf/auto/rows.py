@@ -16,7 +16,7 @@ TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 PER_TOKEN = "input_ids", "attention_mask", "position_ids", *TOKEN_TYPES
 
 
-class Rows(NamedTuple):
+class PaddedRows(NamedTuple):
     real: Array  # bool [rows, length]
     inputs: dict[str, Array]  # those of `PER_TOKEN` that were given, each [rows, length]
     extras: dict[str, Array]
@@ -47,7 +47,9 @@ def is_per_token(value: Any, shape: tuple[int, int]) -> bool:
     return isinstance(value, Tensor) and value.shape in (shape, (1, shape[1]), shape[1:])
 
 
-def read(arguments: Mapping[str, Any], shape: tuple[int, int], extras: dict[str, Tensor]) -> Rows:
+def read(
+    arguments: Mapping[str, Any], shape: tuple[int, int], extras: dict[str, Tensor]
+) -> PaddedRows:
     """`extras` are other tensors of integers, which come along in the same transfer."""
     given = {
         name: arguments[name] for name in PER_TOKEN if is_per_token(arguments.get(name), shape)
@@ -57,7 +59,7 @@ def read(arguments: Mapping[str, Any], shape: tuple[int, int], extras: dict[str,
     arrays = _to_host(given | extras)
     inputs = {name: np.broadcast_to(arrays.pop(name), shape) for name in given}
     real = np.ones(shape, bool) if mask is None else inputs["attention_mask"] != 0
-    return Rows(real, inputs, arrays)
+    return PaddedRows(real, inputs, arrays)
 
 
 def _to_host(tensors: dict[str, Tensor]) -> dict[str, Array]:

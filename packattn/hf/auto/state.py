@@ -29,7 +29,7 @@ class AutoPackStats:
     real: int = 0
     computed: int = 0
     projected: int = 0
-    left_padded: Counter[str] = field(default_factory=Counter)
+    left_padded: Counter[str] = field(default_factory=Counter, init=False)
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from packattn.hf.refusals import UNSEEN_CALL, refuse
 # The user's `deterministic` goes down to the layers under this name, apart from the model's own.
 DETERMINISTIC = "packattn_deterministic"
 
+# `auto_pack` sends this down beside the user's own keywords, and lists them. "sdpa" ignored them.
+USERS_KEYWORDS = "packattn_users_keywords"
+
 # Models pass their own keywords down to every layer. These either do not affect attention, or were
 # read when the model was called. Any other is refused.
 _HARMLESS = frozenset(
@@ -29,6 +32,12 @@ _HARMLESS = frozenset(
         *("output_hidden_states", "output_router_logits", "return_dict"),
     }
 )
+
+
+def users_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword to add, so that attention ignores those of these that "sdpa" would."""
+    names = {name for name, x in given.items() if x is not None} - _HARMLESS - {"position_bias"}
+    return {USERS_KEYWORDS: tuple(sorted(names))} if names else {}
 
 
 def with_options(*, backend: str, deterministic: bool) -> Callable[..., tuple[Tensor, None]]:
@@ -64,8 +73,9 @@ def _attend(
     **others: Any,
 ) -> Tensor:
     """From `[rows, heads, length, head_dim]` to `[rows, length, heads, head_dim]`. No host sync."""
+    users = others.pop(USERS_KEYWORDS, ())
     for name, given in others.items():
-        if given is not None and name not in _HARMLESS:
+        if given is not None and name not in _HARMLESS and name not in users:
             raise refuse(module, f"attention was given {name!r}, which packattn cannot honour")
     if output_attentions:
         raise refuse(module, 'attention weights are never formed; output_attentions needs "eager"')

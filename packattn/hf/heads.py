@@ -66,6 +66,10 @@ def is_backbone(model: Any) -> bool:
     return bool(_BACKBONE.search(type(model).__name__)) and not holds_models
 
 
+def overrides_stock_forward(model: Any) -> bool:
+    return has_own_forward(model) and _stock_class(model) is not None
+
+
 def inherits_row_head(model: Any) -> bool:
     """Whether a user's `forward` could call one of transformers' that `is_for_rows`."""
     return has_own_forward(model) and _stock_head(model) is not None and not _is_per_token(model)
@@ -208,13 +212,17 @@ def check_output(
     return outputs.replace(output, dict.fromkeys(pooled, PackedPoolerOutput(type(model).__name__)))
 
 
+def pools_padding(model: Any, documents: BatchDocuments, shape: tuple[int, int]) -> bool:
+    """SigLIP pools a row's last column, even where that is padding."""
+    if model.config.model_type not in _POOLS_LAST_COLUMN or has_own_forward(model):
+        return False
+    return not documents.real_tokens(*shape)[:, -1].all()
+
+
 def hide_pooled_padding(
     model: Any, output: Any, documents: BatchDocuments, shape: tuple[int, int]
 ) -> Any:
-    """SigLIP pools a row's last column, even where that is padding."""
-    if model.config.model_type not in _POOLS_LAST_COLUMN or has_own_forward(model):
-        return output
-    if documents.real_tokens(*shape)[:, -1].all():
+    if not pools_padding(model, documents, shape):
         return output
     keys = outputs.tensors(output).keys() & {"pooler_output", 1}
     return outputs.replace(output, dict.fromkeys(keys, PaddingPoolerOutput(type(model).__name__)))

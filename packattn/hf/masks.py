@@ -8,7 +8,7 @@ from typing import Any
 from transformers import masking_utils
 
 from packattn import torch_private
-from packattn.hf import batch, cache, callers, model_call, quirks
+from packattn.hf import batch, cache, callers, heads, model_call, quirks
 from packattn.hf.batch import BatchDocuments
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import UNSEEN_CALL, NotATensor, refuse
@@ -83,4 +83,6 @@ def _call_of_forward() -> ModelCall | None:
     quirks.check_layers(model)
     shape = mask.shape[0], mask.shape[1]
     documents = batch.find_documents(arguments, shape, mask.device)
-    return None if documents.packed else ModelCall(model, None, True, shape, documents)
+    if documents.packed or heads.pools_padding(model, documents, shape):
+        return None
+    return ModelCall(model, outer=None, shape=shape, documents=documents)

@@ -29,6 +29,14 @@ def set_attn_implementation(config: Any, name: str | None) -> None:
     config._attn_implementation = {"": name}
 
 
+def may_use_attention_interface(model: Any) -> bool:
+    """False for one of transformers' models whose layers have attention code of their own."""
+    if not hasattr(model, "_can_set_attn_implementation"):
+        raise _changed("`_can_set_attn_implementation` should say if a model uses the interface")
+    is_stock = type(model).__module__.startswith("transformers.")  # it reads the class's source
+    return not is_stock or bool(model._can_set_attn_implementation())
+
+
 def check_config() -> None:
     config = PreTrainedConfig(attn_implementation="any")
     if getattr(config, "_attn_implementation", None) != "any":

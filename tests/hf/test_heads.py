@@ -216,6 +216,8 @@ def test_siglip_pools_a_column_of_padding():
     assert_close(model(ids).pooler_output, eager(ids).pooler_output)
     with pytest.raises(UnsupportedError, match="last column, which attention_mask marks"):
         model(ids, (ids != 0).long()).pooler_output.norm()
+    with pytest.raises(UnsupportedError, match="were not seen"):
+        model.forward(ids, (ids != 0).long())
 
 
 @pytest.mark.parametrize("name", ["BertGenerationEncoder", "BertGenerationDecoder"])

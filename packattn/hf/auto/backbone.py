@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from packattn import torch_private
-from packattn.hf import batch, cache, forward, model_call, outputs, quirks
+from packattn.hf import attention, batch, cache, forward, heads, model_call, outputs, quirks
 from packattn.hf.auto import fold as folds
 from packattn.hf.auto import head_hooks, obstacles, positions, rows, survey, unfold
 from packattn.hf.auto.fold import Array, Fold
@@ -42,11 +42,12 @@ class _CallPlan:
     shares: bool = False
 
 
-def is_already_packed(arguments: ModelArguments) -> bool:
-    """Whether a batch looks like a packing collator's, without reading a tensor."""
-    has_positions = arguments.get("position_ids") is not None
-    no_mask = arguments.get("attention_mask") is None
-    return batch.gives_boundaries(arguments) or (has_positions and no_mask)
+def is_already_packed(arguments: ModelArguments, state: State) -> bool:
+    """Whether a batch is a packing collator's, as far as that shows without reading a tensor."""
+    flattened = (
+        arguments.get("position_ids") is not None and arguments.get("attention_mask") is None
+    )
+    return batch.gives_boundaries(arguments) or (flattened and state.was_on_packattn)
 
 
 @functools.partial(torch.compiler.disable, recursive=False)  # the model itself is still compiled
@@ -79,7 +80,7 @@ def _plan(
     tokens, outer = arguments.tokens, model_call.current()
     if outer is not None and model_call.holds(outer.model, model):
         return None
-    if tokens is None or is_already_packed(arguments):
+    if tokens is None or is_already_packed(arguments, state):
         return None
     quirks.refuse_cross_attention(model, arguments)
     if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
@@ -93,15 +94,14 @@ def _plan(
         return plan
 
     # The layers are read first, while a GPU is still busy with the step before.
-    layers, head = survey.of(model, arguments), obstacles.calling_head(model, plan.shape)
+    layers, head = survey.of(model, arguments), obstacles.calling_head(model, state, plan.shape)
     extras = {"scored": head.scored, "read_padding": state.read_padding}
     host = rows.read(arguments, plan.shape, {k: x for k, x in extras.items() if x is not None})
     if "read_padding" in host.extras:
         unfold.note_padding_read(type(model).__name__, state, bool(host.extras["read_padding"]))
     if host.real.any():
-        was_packattn = not state.own_attention
-        if not given_cache and host.hold_several_documents(at_any_jump=was_packattn):
-            if not was_packattn:
+        if not given_cache and host.hold_several_documents(at_any_jump=state.was_on_packattn):
+            if not state.was_on_packattn and "attention_mask" in host.inputs:
                 state.warn_once(
                     "auto_pack finds several documents in a row, and keeps them apart. Given an "
                     'attention_mask, "sdpa" and "eager" would not'
@@ -109,7 +109,7 @@ def _plan(
             return None
         plan.positions = positions.of_padded(model, host)
         reasons = itertools.chain(
-            filter(None, [state.obstacle, layers.by_row]),
+            filter(None, [state.obstacle, layers.by_row, head.obstacle]),
             ["it was given a KV cache, which holds one document a row"] * given_cache,
             obstacles.in_arguments(model, arguments, plan.shape),
             obstacles.in_layers(model, host, plan.positions),
@@ -147,7 +147,9 @@ def _fold(
         return
     plan.fold, plan.shares = fold, fold.tokens < host.real.sum()
     unchecked = [f"PEFT's {method}" for method in sorted(layers.unchecked)]
-    if not quirks.is_checked(model):
+    if heads.has_own_forward(model):
+        unchecked.append(type(model).__name__)
+    elif not quirks.is_checked(model):
         unchecked.append(f"models of type {model.config.model_type!r}")
     for what in unchecked:
         state.warn_once(
@@ -174,7 +176,9 @@ def _enter(
         _keep_neftune_scale(model, plan.fold.tokens / plan.shape[1], undo)
     if batch.accepts(model.__class__, "return_dict"):
         changes["return_dict"] = True
-    without |= obstacles.unused_tensors(model, arguments)
+    changes |= attention.users_keywords(
+        {x: arguments[x] for x in arguments.extra_keywords - without}
+    )
     return call, *arguments.replace(changes, without=without)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from packattn.hf import batch, heads, positions, quirks
+from packattn.hf import batch, heads, positions, quirks, transformers_private
 from packattn.hf.auto import head_hooks, install, obstacles
 from packattn.hf.auto.state import AutoPackStats, State, state_of
 from packattn.hf.refusals import refuse
@@ -68,16 +68,17 @@ def auto_pack(
     targets = _targets_of(model_or_trainer)
     for target in targets:
         _check(target.backbone)
-    has_spans = [any(map(head_hooks.has_span_head, target.heads)) for target in targets]
-    if mask_span_padding and not any(has_spans):
+    every_head = (head for target in targets for head in target.heads)
+    if mask_span_padding and not any(map(head_hooks.has_span_head, every_head)):
         raise ValueError("mask_span_padding needs a question-answering head, with `qa_outputs`")
 
     for target in targets:
         if state_of(target.backbone) is not None:
             install.remove(*target)
     stats = AutoPackStats()
-    for target, spans in zip(targets, has_spans, strict=True):
-        obstacle = obstacles.SPANS if spans and not mask_span_padding else None
+    for target in targets:
+        reasons = [obstacles.of_span_head(head, mask_span_padding) for head in target.heads]
+        obstacle = next(filter(None, reasons), obstacles.of_subclass(target.backbone))
         install.add(*target, State(share_prefixes, mask_span_padding, stats, obstacle, []))
     return AutoPackHandle(stats, targets)
 
@@ -124,5 +125,9 @@ def _check(model: Any) -> None:
     quirks.check_layers(model)
     quirks.refuse_trigrams(model)
     positions.check_can_restart(model)
+    if not transformers_private.may_use_attention_interface(model):
+        raise refuse(model, "it never calls transformers' attention interface")
+    if "_original_forward" in vars(model) and state_of(model) is None:  # it could not be unwrapped
+        raise ValueError("with a bare backbone, call auto_pack before accelerator.prepare")
     if not batch.accepts(model.__class__, "attention_mask"):
         raise refuse(model, "it takes no attention_mask")

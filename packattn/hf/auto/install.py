@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
+
+from torch import nn
 
 from packattn import torch_private
 from packattn.hf import model_call, transformers_private
 from packattn.hf.auto import backbone, head_hooks
-from packattn.hf.auto.state import HOLDER, STATE, State, state_of
+from packattn.hf.auto.state import STATE, State, state_of
 from packattn.hf.batch import ModelArguments
 from packattn.hf.implementations import NAME, uses_packattn
 
@@ -30,13 +32,9 @@ def add(model: Any, heads: Sequence[Any], state: State) -> None:
                 (config, transformers_private.attn_implementation_of(config))
             )
             transformers_private.set_attn_implementation(config, NAME)
-    own = vars(model)
-    own[STATE] = state
-    if _INNER not in own:
-        own[_INNER] = own.get("forward")
-        _bind(model)
+    vars(model)[STATE] = state
+    _wrap(model)
     for head in reversed(heads):
-        vars(head)[HOLDER] = True
         head_hooks.add(head)
 
 
@@ -45,7 +43,6 @@ def remove(model: Any, heads: Sequence[Any]) -> None:
     for config, name in own.pop(STATE).own_attention:
         transformers_private.set_attn_implementation(config, name)
     for head in heads:
-        vars(head).pop(HOLDER, None)
         head_hooks.remove(head)
     head_hooks.record(None)
     if _is_bound_to(model, _forward_of(model.__class__)):  # or else it stays, and passes calls on
@@ -57,11 +54,31 @@ def remove(model: Any, heads: Sequence[Any]) -> None:
 @model_call.never_compiled
 def is_left_to_backbone(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `model(...)` has no need to read the batch, as a backbone's `forward` will."""
-    if STATE in vars(model):
+    if state_of(model) is not None:
+        _wrap(model)
         return True
-    return HOLDER in vars(model) and not backbone.is_already_packed(
-        ModelArguments(model, args, kwargs)
+    state = next(_states_inside(model), None)
+    return state is not None and not backbone.is_already_packed(
+        ModelArguments(model, args, kwargs), state
     )
+
+
+def _states_inside(module: nn.Module) -> Iterator[State]:
+    """A head may have been built around its backbone after `auto_pack`. Layers are not searched."""
+    for child in module.children():
+        if (state := state_of(child)) is not None:
+            yield state
+        elif not isinstance(child, nn.ModuleList):
+            yield from _states_inside(child)
+
+
+def _wrap(model: Any) -> None:
+    """Unless that is done. A library that takes its own wrapper off may take this one with it."""
+    own = vars(model)
+    is_bare = "forward" not in own or _is_bound_to(model, type(model).forward)
+    if is_bare or _INNER not in own:
+        own[_INNER] = None if is_bare else own["forward"]
+        _bind(model)
 
 
 def after_loading(model: Any) -> None:
@@ -76,6 +93,7 @@ def _bind(model: Any) -> None:
 
 
 def _is_bound_to(model: Any, function: Callable[..., Any]) -> bool:
+    """By its code, since FSDP changes a model's class."""
     bound = getattr(vars(model).get("forward"), "__func__", None)
     return getattr(bound, "__code__", None) is function.__code__
 
@@ -85,9 +103,12 @@ def _forward_of(kind: Any) -> Callable[..., Any]:
     @torch_private.skip_frame
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         inner = vars(model)[_INNER] or MethodType(type(model).forward, model)
-        if (state := state_of(model)) is None or not uses_packattn(model.config):
+        if (state := state_of(model)) is None:
             return inner(*args, **kwargs)
-        return backbone.run(model, state, inner, args, kwargs)
+        if uses_packattn(model.config):
+            return backbone.run(model, state, inner, args, kwargs)
+        state.warn_once("auto_pack has stopped, because the config's attention was changed since")
+        return inner(*args, **kwargs)
 
     # Trainers read the signature. With `functools.wraps`, accelerate would unwrap this one too.
     vars(forward)["__signature__"] = inspect.signature(kind.forward)

@@ -11,16 +11,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from packattn.hf import batch, callers, heads, quirks
-from packattn.hf.auto import positions
+from packattn.hf.auto import head_hooks, positions
 from packattn.hf.auto.fold import Array
 from packattn.hf.auto.rows import PER_TOKEN, PaddedRows, is_per_token
+from packattn.hf.auto.state import State
 from packattn.hf.batch import ModelArguments
 from packattn.packing.examples import IGNORE
 
-SPANS = (
-    "its span loss is a softmax over whole rows, padding included. mask_span_padding=True takes "
-    "the padding out of that softmax, and packs"
-)
 READS_PADDING = "its loss reads the outputs at padding"
 
 _KNOWN = *PER_TOKEN, "inputs_embeds", "labels"  # Gemma 3's head hands down its labels
@@ -33,10 +30,11 @@ class Head(NamedTuple):
 
     pools: bool = False  # one column of each row
     last_column: bool = False
+    obstacle: str | None = None
     scored: Tensor | None = None  # bool [rows, length or one less]: the outputs in its loss
 
 
-def calling_head(model: Any, shape: tuple[int, int]) -> Head:
+def calling_head(model: Any, state: State, shape: tuple[int, int]) -> Head:
     for head, arguments in callers.stock_heads(model):
         if heads.is_backbone(head):  # it only passes the call on
             continue
@@ -45,9 +43,26 @@ def calling_head(model: Any, shape: tuple[int, int]) -> Head:
         return Head(
             pools=heads.is_for_rows(head) or heads.inherits_row_head(head),
             last_column=by_default or (isinstance(keep, int) and keep == 1),
+            obstacle=of_span_head(head, state.mask_span_padding),
             scored=_scored(head, arguments, shape),
         )
     return Head()
+
+
+def of_span_head(head: Any, mask_span_padding: bool) -> str | None:
+    if mask_span_padding or not head_hooks.has_span_head(head):
+        return None
+    return (
+        "its span loss is a softmax over whole rows, padding included. mask_span_padding=True "
+        "takes the padding out of that softmax, and packs"
+    )
+
+
+def of_subclass(model: Any) -> str | None:
+    """Such a `forward` is inside the packing, and may pool or mix what it takes for a row."""
+    if heads.overrides_stock_forward(model):
+        return "it overrides a backbone's forward. Move that code to a module around the backbone"
+    return None
 
 
 def _scored(head: Any, arguments: Mapping[str, Any], shape: tuple[int, int]) -> Tensor | None:
@@ -62,8 +77,8 @@ def _scored(head: Any, arguments: Mapping[str, Any], shape: tuple[int, int]) -> 
     return scored[:, 1:] if heads.shifts_labels(head, arguments) else scored
 
 
-def unused_tensors(model: Any, arguments: ModelArguments) -> set[str]:
-    """Keywords that no layer names, such as a column for the loss. `sdpa` would drop them too."""
+def _unused_tensors(model: Any, arguments: ModelArguments) -> set[str]:
+    """Keywords that no layer names, such as a column for the loss. They go on unchanged."""
     given = {name for name in arguments.extra_keywords if isinstance(arguments[name], Tensor)}
     if given and model not in _keywords:
         forwards = {type(module).forward for module in model.modules()}
@@ -80,7 +95,7 @@ def _names_in(forward: Any) -> set[str]:
 def in_arguments(model: Any, arguments: ModelArguments, shape: tuple[int, int]) -> Iterator[str]:
     if batch.is_prepared_mask(arguments.get("attention_mask")):
         yield "a prepared attention_mask may hold any pattern"
-    unused = unused_tensors(model, arguments)
+    unused = _unused_tensors(model, arguments)
     for name, value in arguments.items():
         if name in PER_TOKEN and value is not None and not is_per_token(value, shape):
             yield f"{name} is not [rows, length]"
@@ -96,6 +111,9 @@ def _holds_tensors(value: Any) -> bool:
 
 def in_layers(model: Any, rows: PaddedRows, padded_positions: Array) -> Iterator[str]:
     config, length = model.config.get_text_config(), rows.real.shape[1]
+    positions_alone = "position_ids" in rows.inputs and "attention_mask" not in rows.inputs
+    if positions_alone and (np.diff(padded_positions) != 1).any():
+        yield "its positions jump, and with no attention_mask that may or may not start a document"
     if effect := quirks.row_effect(model):
         yield f"its {effect}"
     windows = [getattr(config, name, None) for name in _WINDOWS]

@@ -10,12 +10,11 @@ from typing import Any, Literal
 from torch import Tensor
 
 STATE = "_packattn_state"  # on a backbone
-HOLDER = "_packattn_holds_backbone"  # on each of transformers' models around one
 
 
 @dataclass
 class AutoPackStats:
-    """Tokens, summed over the backbones' calls. Calls with a KV cache are not counted.
+    """Tokens, summed over the backbones' calls. Generation and packed batches are not counted.
 
     Attributes:
         given: Rows times columns, padding included.
@@ -44,6 +43,10 @@ class State:
     # Whether a gradient has reached the padding. The next call reads it, along with its batch.
     read_padding: Tensor | None = None
     said: set[str] = field(default_factory=set)
+
+    @property
+    def was_on_packattn(self) -> bool:
+        return not self.own_attention
 
     def warn_once(self, message: str) -> None:
         if message not in self.said:

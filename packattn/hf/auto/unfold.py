@@ -1,4 +1,4 @@
-"""A backbone's outputs, back in the padded shape. Padding is zero."""
+"""A backbone's outputs, back in the padded shape. Padding holds a filler."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def outputs(model: Any, state: State, output: Any, spread: Tensor, tokens: int) 
 
 
 def _tensor(model: Any, state: State, name: str, x: Tensor, spread: Tensor, tokens: int) -> Tensor:
-    spread = spread.to(x.device, non_blocking=True)
+    spread = spread.to(x.device)
     if x.ndim == 2 and len(x) == tokens and name != "last_hidden_state":  # as router logits are
         return _gather(model, state, x, spread.flatten())
     if x.ndim > 2 and x.shape[:2] == (1, tokens):
@@ -51,19 +51,28 @@ def _tensor(model: Any, state: State, name: str, x: Tensor, spread: Tensor, toke
 
 def _gather(model: Any, state: State, x: Tensor, spread: Tensor) -> Tensor:
     """`embedding`'s backward sums a shared token's gradients in a fixed order, on a GPU too."""
+    watched = x.requires_grad or (model.training and torch.is_grad_enabled())  # if frozen too
     with torch.inference_mode(False):  # so that head_hooks.py can tell views of the result
-        table = F.pad(x.flatten(1), (0, 0, 0, 1))
-        if table.requires_grad:
-            table.register_hook(functools.partial(_watch_padding, type(model).__name__, state))
-        gathered = F.embedding(spread, table)
+        filler = _filler(x, watched)
+        if watched:
+            filler.register_hook(functools.partial(_watch_padding, type(model).__name__, state))
+        gathered = F.embedding(spread, torch.cat([x.flatten(1), filler]))
     return gathered if x.ndim == 2 else gathered.unflatten(-1, x.shape[1:])
+
+
+def _filler(x: Tensor, watched: bool) -> Tensor:
+    """One token's worth. It is not zero, which a head could not normalise. And a student's differs
+    from its teacher's, so that a loss that compares their padding has a gradient there.
+    """
+    phases = torch.arange(int(watched), int(watched) + x.shape[1:].numel(), device=x.device)
+    return (phases.cos() / 16).to(x.dtype)[None].requires_grad_(watched)
 
 
 def _watch_padding(name: str, state: State, gradient: Tensor | None) -> None:
     """A head or a loss of the user's may read anything. Its gradient shows if it read padding."""
     if gradient is None:
         return
-    read = (gradient[-1].abs() > 0).any()  # not NaN, which an overflow leaves under a mask too
+    read = (gradient.abs() > 0).any()  # not NaN, which an overflow leaves under a mask too
     if read.device.type == "cpu":
         note_padding_read(name, state, bool(read))
     else:
@@ -76,9 +85,9 @@ def note_padding_read(name: str, state: State, read: bool) -> None:
     if read:
         state.obstacle = obstacles.READS_PADDING
         state.warn_once(
-            f"The loss reads {name}'s outputs at padding, which auto_pack left at zero, so that "
-            "step differed from a padded one. auto_pack leaves its later batches padded. Mask the "
-            "padding in the loss, and they will be packed"
+            f"The loss reads {name}'s outputs at padding, which auto_pack does not compute, so "
+            "that step differed from a padded one. auto_pack leaves its later batches padded. Mask "
+            "the padding in the loss, and they will be packed"
         )
 
 

@@ -148,5 +148,30 @@ def test_a_replica_for_data_parallel_runs_itself():
     _, model, handle = twins(kind="")
     replica = model._replicate_for_data_parallel()
     replica.norm = torch.nn.Threshold(torch.inf, 0)
-    assert not replica.forward(**padded()).last_hidden_state.any()
+    assert not replica.forward(**padded()).last_hidden_state[padded()["attention_mask"] != 0].any()
     assert handle.stats.computed == UNIQUE
+
+
+def test_a_backbone_is_packed_under_a_head_that_was_not_given():
+    stock = tiny.model("llama", "sdpa")
+    stats = auto_pack((model := copy.deepcopy(stock)).model).stats
+    assert_same_step(stock, model, **padded(), labels=labels(padded()))
+    assert stats.computed == UNIQUE
+
+
+def test_packing_outlives_a_wrapper_that_is_taken_off():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = hooks.add_hook_to_module(tiny.model("llama", "sdpa", ""), hooks.ModelHook())
+    auto_pack(model)
+    counts = tokens_reaching_a_layer(model)
+    model(**padded())
+    hooks.remove_hook_from_module(model)
+    model(**padded())
+    assert counts == [UNIQUE, UNIQUE]
+
+
+def test_a_change_of_attention_stops_the_packing_with_a_warning():
+    stock, model, _ = twins()
+    model.set_attn_implementation("sdpa")
+    with pytest.warns(UserWarning, match="auto_pack has stopped"):
+        assert torch.equal(model(**padded()).logits, stock(**padded()).logits)

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 
 from packattn.hf import UnsupportedError, auto_pack
 from tests.hf import tiny
@@ -54,6 +55,11 @@ CASES = {
         padded(side="left") | CLASSES,
     ),
     "pad_token_id": ({"kind": "SequenceClassification"}, padded(pad=3) | CLASSES),
+    "positions jump": (
+        {},
+        {"input_ids": torch.tensor([ROWS[1]] * 2), "labels": torch.tensor([ROWS[1]] * 2)}
+        | {"position_ids": torch.tensor([[0, 1, 2, 20, 21, 22]])},
+    ),
     "token_dropout": (
         {"model_type": "esm", "kind": "MaskedLM", "token_dropout": True}
         | {"mask_token_id": ROWS[1][2]},
@@ -110,6 +116,42 @@ def test_a_loss_that_reads_padding_is_found_by_its_gradient():
         mean_of_all(model)
     assert_close(mean_of_all(model), mean_of_all(stock))
     assert handle.stats.left_padded == {"its loss reads the outputs at padding": 1}
+
+
+def test_a_trained_head_that_reads_a_frozen_backbones_padding_is_found():
+    _, model, _ = twins("bert", "")
+    hidden = model.train().requires_grad_(False)(**padded()).last_hidden_state
+    with pytest.warns(UserWarning, match="outputs at padding"):
+        torch.nn.Linear(32, 1)(hidden.mean(1)).sum().backward()
+
+
+def test_a_loss_that_compares_two_models_padding_is_found():
+    student, teacher = (twins(kind="", num_hidden_layers=layers)[1] for layers in (1, 2))
+    with torch.no_grad():
+        target = teacher(**padded()).last_hidden_state
+    with pytest.warns(UserWarning, match="outputs at padding"):
+        torch.nn.functional.mse_loss(student(**padded()).last_hidden_state, target).backward()
+
+
+def test_a_span_head_is_seen_around_a_backbone_that_was_given_alone():
+    stock = tiny.model("bert", "sdpa", "QuestionAnswering")
+    auto_pack((model := copy.deepcopy(stock)).bert)
+    batch = padded() | dict.fromkeys(["start_positions", "end_positions"], CLASSES["labels"])
+    with pytest.warns(UserWarning, match="span loss"):
+        assert_close(model(**batch).loss, stock(**batch).loss)
+
+
+def test_a_subclass_that_overrides_a_backbones_forward_is_left_padded():
+    class MeanModel(transformers.BertModel):
+        def forward(self, input_ids, attention_mask, position_ids=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, position_ids=position_ids, **kwargs)
+            output.pooler_output = (output[0] * attention_mask[..., None]).mean(1)
+            return output
+
+    stock = tiny.build_class(MeanModel, tiny.config("bert"), "sdpa")
+    auto_pack(model := copy.deepcopy(stock))
+    with pytest.warns(UserWarning, match="overrides a backbone's forward"):
+        assert_close(model(**padded()).pooler_output, stock(**padded()).pooler_output)
 
 
 def test_an_overflow_is_not_taken_for_a_loss_that_reads_padding():
@@ -178,6 +220,7 @@ def test_adapters_that_go_by_the_row(make_config, reason, keywords):
     [
         ("bart", "Seq2SeqLM", "cross-attention"),
         ("lfm2", "CausalLM", "convolution"),
+        ("mpnet", "", "attention interface"),
         ("bloom", "CausalLM", "no position_ids"),
     ],
 )

@@ -70,6 +70,14 @@ def test_given_positions_are_kept():
     assert handle.stats.computed == UNIQUE
 
 
+@pytest.mark.parametrize(("model_type", "kind"), [("llama", "CausalLM"), ("roberta", "MaskedLM")])
+def test_positions_with_no_mask_are_kept(model_type, kind):
+    stock, model, handle = twins(model_type, kind)
+    ids = torch.tensor([ROWS[0]] * 2)
+    assert_same_step(stock, model, input_ids=ids, labels=ids, position_ids=torch.arange(16)[None])
+    assert handle.stats.computed == (16 if kind == "CausalLM" else 32)
+
+
 def test_rows_with_other_token_types_do_not_share():
     stock, model, handle = twins("gpt2")
     batch = padded()
@@ -134,7 +142,11 @@ def test_empty_rows_and_single_tokens(rows):
     actual, expected = model(**batch), stock(**batch)
     assert_close(actual.last_hidden_state[real], expected.last_hidden_state[real])
     assert_close(*(x.router_logits[1][real.flatten()] for x in (actual, expected)))
-    assert not actual.last_hidden_state[~real].any()
+    assert (
+        (actual.last_hidden_state / actual.last_hidden_state.norm(dim=-1, keepdim=True))
+        .isfinite()
+        .all()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.int32])
@@ -243,9 +255,13 @@ def test_hidden_states_that_were_changed_in_place_are_all_projected(mode):
     assert_close(*found)
 
 
-def test_a_column_for_the_loss_is_not_an_input():
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_column_for_the_loss_is_not_an_input(checkpointing):
     stock, model, handle = twins()
-    assert_same_step(stock, model, **padded(), labels=labels(padded()), margin=torch.ones(2))
+    if checkpointing:
+        model.train().gradient_checkpointing_enable()
+    columns = {"margin": torch.ones(2), "sample_id": ["a"] * 4, "return_loss": True}
+    assert_same_step(stock, model, **padded(), labels=labels(padded()), **columns)
     assert handle.stats.computed == UNIQUE
 
 

@@ -85,6 +85,8 @@ def test_mixed_precision_wraps_and_unwraps_a_backbone():
     accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     try:
+        with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
+            auto_pack(accelerator.prepare(tiny.model("bert", "sdpa", "")))
         model = accelerator.prepare(model)
         assert model(**batches.padded()).last_hidden_state.dtype == torch.float32
         model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)

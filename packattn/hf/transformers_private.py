@@ -26,15 +26,18 @@ def attn_implementation_of(config: Any) -> Any:
 
 def set_attn_implementation(config: Any, name: str | None) -> None:
     """Of this config alone. The model's own method would switch its image and audio towers too."""
-    config._attn_implementation = {"": name}
+    config._attn_implementation_internal = name
 
 
 def may_use_attention_interface(model: Any) -> bool:
     """False for one of transformers' models whose layers have attention code of their own."""
     if not hasattr(model, "_can_set_attn_implementation"):
         raise _changed("`_can_set_attn_implementation` should say if a model uses the interface")
-    is_stock = type(model).__module__.startswith("transformers.")  # it reads the class's source
-    return not is_stock or bool(model._can_set_attn_implementation())
+    # It reads the class's source file, which for a composite model holds only the towers' layers.
+    is_stock = type(model).__module__.startswith("transformers.")
+    return (
+        not is_stock or bool(model.config.sub_configs) or bool(model._can_set_attn_implementation())
+    )
 
 
 def check_config() -> None:
@@ -43,7 +46,7 @@ def check_config() -> None:
         raise _changed("`config._attn_implementation` should name the model's attention")
     set_attn_implementation(config, "other")
     if attn_implementation_of(config) != "other":
-        raise _changed('`config._attn_implementation` should take a dict, with "" for itself')
+        raise _changed("`config._attn_implementation_internal` should hold that name")
 
 
 def add_model_methods(methods: Mapping[str, Callable[..., Any]]) -> None:

@@ -175,7 +175,7 @@ def encode(setup: ModelSetup) -> Step:
 
 def nothing_to_drop(setup: ModelSetup) -> Step:
     """Full rows of 256 tokens, whose first tokens differ."""
-    ids = torch.randint(1, _TINY["vocab_size"], (4 * setup.scale, 256)).to(setup.device)
+    ids = torch.randint(1, _TINY["vocab_size"], (2 * setup.scale, 256)).to(setup.device)
     ids[:, 0] = torch.arange(len(ids))
     model, batch = _decoder(setup), {"attention_mask": torch.ones_like(ids), "labels": ids}
     return _training(model, model, lambda: model(ids, **batch, use_cache=False).loss)

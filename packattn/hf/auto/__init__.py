@@ -4,6 +4,7 @@ handle.py      `auto_pack` itself: finds the backbones, and returns the handle
 install.py     what it changes on a model, and how that is undone, copied and pickled
 state.py       what a backbone then holds: the options and the counts
 backbone.py    one call of a backbone, from entry to exit
+planning.py    whether that call is packed, and how
 rows.py        the padded batch on the host, in one transfer
 survey.py      what the layers are: causal, random, or adapted by the row
 obstacles.py   the reasons to leave a batch padded

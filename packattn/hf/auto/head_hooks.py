@@ -22,7 +22,7 @@ from packattn.hf.auto.rows import to_device
 from packattn.hf.auto.state import AutoPackStats
 
 # transformers' modules that take hidden states through a few per-token layers to the vocabulary.
-_VOCABULARY_HEAD = re.compile(r"(LMPredictionHead|LMHead|^AlbertMLMHead)$")
+_VOCABULARY_HEAD = re.compile(r"LM(Prediction)?Head$")
 _WORTH_A_COPY = 0.8  # the largest share of unique tokens at which gathering the logits pays
 _NEVER_CHOSEN = -1e4  # its exp is 0, and it fits float16
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from packattn import torch_private
 from packattn.hf import model_call, transformers_private
-from packattn.hf.auto import backbone, head_hooks
+from packattn.hf.auto import backbone, head_hooks, planning
 from packattn.hf.auto.state import STATE, State, state_of
 from packattn.hf.batch import ModelArguments
 from packattn.hf.implementations import NAME, uses_packattn
@@ -58,7 +58,7 @@ def is_left_to_backbone(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         _wrap(model)
         return True
     state = next(_states_inside(model), None)
-    return state is not None and not backbone.is_already_packed(
+    return state is not None and not planning.is_already_packed(
         ModelArguments(model, args, kwargs), state
     )
 

@@ -48,8 +48,10 @@ def trl_trainer(kind, variant, **options):
     if variant == "experts" and kind == "Reward":  # the others ask for router logits themselves
         changes = changes | trainers.EXPERTS
     model = tiny.model(model_type, "sdpa", head, num_hidden_layers=2, num_labels=labels, **changes)
-    model.save_pretrained(folder := f"model-{torch.multiprocessing.current_process().pid}")
-    model.config.name_or_path = folder  # from which GRPO and RLOO load their reference
+    model.save_pretrained("model")  # on rank 0
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    model.config.name_or_path = "model"  # from which GRPO and RLOO load their reference
     options = {"max_steps": 2, "per_device_train_batch_size": 4, "bf16": False} | options
     keywords = {}
     if kind in ("GRPO", "RLOO"):

@@ -14,11 +14,12 @@ from tests.hf.trainers import in_a_scratch_folder  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ["dpo", "grpo", "embeddings"])
-def test_an_example(name, capsys):
+def test_an_example(name, capsys, monkeypatch):
     example = pytest.importorskip(f"examples.{name}")
     model = tiny.model("bert", "sdpa", "") if name == "embeddings" else tiny.model("llama", "sdpa")
     model.save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
+    monkeypatch.setattr("examples.text.python_docstrings", lambda: [b"w1 w2 w3", b"w4"])
     example.main(["model"])
     output = capsys.readouterr().out
     given, real, computed = map(int, re.findall(r"(?:given|real|computed)=(\d+)", output))
@@ -43,6 +44,7 @@ def test_the_benchmark_compares_the_results_and_counts_the_tokens(tmp_path, monk
 def test_packed_bert_follows_the_padded_curve(monkeypatch):
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 64}
     monkeypatch.setattr(curves, "SHAPE", curves.SHAPE | small)
+    monkeypatch.setattr(curves.bert, "words_of_docstrings", lambda n: torch.randint(5, n, (2000,)))
     runs = {name: curves.train(x, 3, torch.device("cpu")) for name, x in curves.TASKS.items()}
     pretraining, spans = runs.values()
     torch.testing.assert_close(*pretraining.losses.values(), rtol=1e-5, atol=0)

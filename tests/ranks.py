@@ -1,6 +1,7 @@
 """Runs a function in real processes that are joined by gloo."""
 
 import datetime
+import os
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,12 @@ def run_on_ranks(function, *arguments, world_size=2):
         return [
             torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)
         ]
+
+
+def set_torchrun_variables(rank):
+    """For one of two ranks. `Trainer` finds its place by these."""
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
 
 
 def _main(rank, world_size, folder, function, arguments):

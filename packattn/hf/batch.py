@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from packattn.hf.refusals import refuse
 from packattn.layout import Layout, build_layout, segments_of
 from packattn.offsets import check_offsets, require
 from packattn.parallel import SplitLayout
@@ -66,6 +67,15 @@ def accepts(model_class: Any, name: str) -> bool:
     """Whether `forward` can be given this keyword."""
     parameters = inspect.signature(model_class.forward).parameters
     return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
+def shape_of(model: Any, arguments: ModelArguments) -> tuple[int, int]:
+    """`(rows, length)`, for a call that has tokens."""
+    tokens = arguments.tokens
+    assert tokens is not None
+    if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
+        raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
+    return tokens.shape[0], tokens.shape[1]
 
 
 class BatchDocuments(NamedTuple):
@@ -145,11 +155,17 @@ def find_documents(
 
     positions = _per_token(text_positions(arguments), "position_ids", shape, device)
     if mask is None and seq_idx is None and positions is None:
-        whole_rows = build_layout(torch.arange(rows + 1, device=device) * length)
-        return BatchDocuments(whole_rows, packed=False)
+        return whole_rows(shape, device)
     if mask is None:
         mask = torch.ones(shape, dtype=torch.bool, device=device)
     return _from_tokens(mask, seq_idx, positions)
+
+
+def whole_rows(shape: tuple[int, int], device: torch.device) -> BatchDocuments:
+    """Each row is one document, with no padding."""
+    rows, length = shape
+    offsets = torch.arange(rows + 1, device=device) * length
+    return BatchDocuments(build_layout(offsets), packed=False)
 
 
 def gives_boundaries(arguments: Mapping[str, Any]) -> bool:

@@ -134,10 +134,7 @@ def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
     if (tokens := arguments.tokens) is None:  # an image or audio tower
         return False
     quirks.check_layers(model)
-    if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
-        raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
-
-    call.shape = _, length = tokens.shape[0], tokens.shape[1]
+    call.shape = _, length = batch.shape_of(model, arguments)
     if outer is None:
         adapters.refuse_packed_prompts(model, arguments)
     elif outer.shape is not None and outer.covers(model.config):

@@ -44,9 +44,8 @@ class Mismatch(Exception):
 def judge(model_class, config):
     """The verdict, and its detail."""
     try:
-        with torch.device("meta"):
-            if tiny.build_class(model_class, config, "eager").num_parameters() > MOST_PARAMETERS:
-                return UNBUILT, "too large"
+        if is_too_large(model_class, config):
+            return UNBUILT, "too large"
     except Exception as error:
         return UNBUILT, repr(error)
     oracle, failures = Oracle(model_class, config), []
@@ -66,6 +65,11 @@ def judge(model_class, config):
         return MATCHES, ""
     verdict, detail = next((x for x in failures if x[0] == CRASHES), failures[0])
     return (UNBUILT, detail) if verdict == RAISES and not oracle.runs() else (verdict, detail)
+
+
+def is_too_large(model_class, config):
+    with torch.device("meta"):
+        return tiny.build_class(model_class, config, "eager").num_parameters() > MOST_PARAMETERS
 
 
 def classify(error):

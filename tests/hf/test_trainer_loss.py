@@ -24,7 +24,7 @@ from tests.hf.trainers import (
     unpacked,
     weights,
 )
-from tests.ranks import run_on_ranks
+from tests.ranks import run_on_ranks, set_torchrun_variables
 
 
 class ZLoss(transformers.LlamaForCausalLM):
@@ -83,8 +83,7 @@ def test_the_filler_batch_has_no_loss_and_no_gradient():
 
 
 def on_a_rank(rank, folder):
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
+    set_torchrun_variables(rank)
     os.chdir(folder)
     options = {"ddp_backend": "gloo", "per_device_train_batch_size": 1}
     options |= {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": "all"}

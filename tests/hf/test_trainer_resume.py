@@ -16,7 +16,7 @@ from tests.hf.trainers import (
     small,
     watch,
 )
-from tests.ranks import run_on_ranks
+from tests.ranks import run_on_ranks, set_torchrun_variables
 
 # Each is known by its tokens. They make eight packs of 64.
 DOCUMENTS = [{"input_ids": [5 + index] * (9 + index * 7 % 24)} for index in range(24)]
@@ -141,8 +141,7 @@ def test_a_run_that_took_padding_for_tokens_keeps_its_packs(monkeypatch):
 
 
 def on_a_rank(rank, folder, checkpoint):
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
+    set_torchrun_variables(rank)
     os.chdir(folder)
     options = {"ddp_backend": "gloo", "per_device_train_batch_size": 1}
     with pytest.raises(ValueError, match="world_size was 1 and is 2"):

@@ -17,7 +17,7 @@ from packattn.hf import PackedTrainer
 from packattn.packing import Collator, PackedBatchSampler, StepLoss
 from packattn.parallel import split_batch
 from tests.hf import tiny
-from tests.ranks import run_on_ranks
+from tests.ranks import run_on_ranks, set_torchrun_variables
 
 LENGTHS = [7, 3, 19, 12, 5, 22, 9, 14, 4, 30, 12]  # five packs, so one rank runs short
 DOCUMENTS = tiny.documents(LENGTHS)
@@ -58,8 +58,7 @@ def gradients_on_a_rank(rank, name, wrapper, split, average):
 
 def trainer_step(rank, folder):
     """One step of SGD at a rate of 1, so the change in the weights is the gradient."""
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
+    set_torchrun_variables(rank)
     settings = transformers.TrainingArguments(
         folder, use_cpu=True, ddp_backend="gloo", optim="sgd", learning_rate=1, max_grad_norm=0,
         per_device_train_batch_size=1, gradient_accumulation_steps=3, num_train_epochs=1,

@@ -24,7 +24,6 @@ from packattn.hf.auto.state import State
 from packattn.hf.batch import BatchDocuments
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
-from packattn.layout import build_layout
 
 
 @functools.partial(torch.compiler.disable, recursive=False)  # the model itself is still compiled
@@ -56,8 +55,7 @@ def _enter(
     call.arguments_read, call.shape, call.shares_prefixes = True, plan.shape, plan.shares
     changes, without = forward.read_deterministic(call, arguments)
     if plan.whole_rows:
-        offsets = torch.arange(plan.shape[0] + 1, device=plan.device) * plan.shape[1]
-        call.documents = BatchDocuments(build_layout(offsets), packed=False)
+        call.documents = batch.whole_rows(plan.shape, plan.device)
     elif plan.fold is not None:
         layout = plan.fold.layout.to(plan.device, non_blocking=True)
         call.shape, call.documents = (1, plan.fold.tokens), BatchDocuments(layout, packed=True)

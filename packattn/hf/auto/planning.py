@@ -15,7 +15,6 @@ from packattn.hf.auto.fold import Array, Fold
 from packattn.hf.auto.rows import PaddedRows
 from packattn.hf.auto.state import State
 from packattn.hf.batch import ModelArguments
-from packattn.hf.refusals import refuse
 
 
 @dataclass
@@ -51,9 +50,7 @@ def make(
     if tokens is None or is_already_packed(arguments, state):
         return None
     quirks.refuse_cross_attention(model, arguments)
-    if tokens.ndim != (3 if arguments.get("input_ids") is None else 2):
-        raise refuse(model, "its input must be input_ids of [rows, length], or their embeddings")
-    plan = CallPlan(arguments, (tokens.shape[0], tokens.shape[1]), tokens.device)
+    plan = CallPlan(arguments, batch.shape_of(model, arguments), tokens.device)
     given_cache = cache.find(arguments) is not None
     if given_cache:
         cache.refuse_continuing_packed(model, arguments)

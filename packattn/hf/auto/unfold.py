@@ -87,7 +87,7 @@ def note_padding_read(name: str, state: State, read: bool) -> None:
         state.warn_once(
             f"The loss reads {name}'s outputs at padding, which auto_pack does not compute, so "
             "that step differed from a padded one. auto_pack leaves its later batches padded. Mask "
-            "the padding in the loss, and they will be packed"
+            "the padding in the loss, and call auto_pack again"
         )
 
 

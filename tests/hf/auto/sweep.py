@@ -19,15 +19,13 @@ from tests.hf import judge, sweep, tiny
 from tests.hf.auto import batches
 
 LEFT_PADDED = "Left padded"
-OUTPUTS = "output_hidden_states", "output_router_logits"
+SIDES = "right", "left", "inside"
 
 
 def judge_class(model_class, config):
     """The verdict, and its detail."""
     try:
-        with torch.device("meta"):
-            size = tiny.build_class(model_class, config, "eager").num_parameters()
-        if size > judge.MOST_PARAMETERS:
+        if judge.is_too_large(model_class, config):
             return judge.UNBUILT, "too large"
         has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = "sdpa" if model_class._supports_sdpa and not has_softcap else "eager"
@@ -50,9 +48,6 @@ def judge_class(model_class, config):
     if stats.computed == stats.given:
         return LEFT_PADDED, "; ".join(stats.left_padded)
     return judge.MATCHES, f"{stats.computed} of {stats.given}; {'; '.join(stats.left_padded)}"
-
-
-SIDES = "right", "left", "inside"
 
 
 def batches_for(model):

@@ -9,15 +9,14 @@ from torch.distributed.fsdp import fully_shard
 
 from packattn.hf import auto_pack
 from tests.hf.auto import batches, runs
-from tests.ranks import run_on_ranks
+from tests.ranks import run_on_ranks, set_torchrun_variables
 
 pytest.importorskip("trl")
 pytest.importorskip("peft")
 
 
 def trl_on_a_rank(rank, folder, cases):
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
+    set_torchrun_variables(rank)
     os.chdir(folder)
     found = []
     for case in cases:

@@ -80,6 +80,7 @@ def test_a_list_of_offsets_compiles_again_for_each_count_as_promise_4_says():
         compiled(*leaves, [0, 4, 7, 10])
 
 
+@pytest.mark.slow
 def test_inductor_with_every_option():
     needs("g++")
 

@@ -38,6 +38,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.targets(slow=["interpreted", "triton-sm_80"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_input_strides(target, config, view):
     inputs = config.inputs(70)

@@ -52,6 +52,7 @@ def test_a_document_long_enough_for_the_backward_that_is_not_deterministic(targe
     accuracy.check(target.config(**VARIANTS[variant]), layout, 820, deterministic=False)
 
 
+@pytest.mark.targets(slow=["interpreted"])
 def test_random_packs(target):
     @settings(max_examples={"interpreted": 3, "emulated": 15}.get(target.level, 50))
     @given(

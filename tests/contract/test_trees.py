@@ -40,6 +40,7 @@ def seeds(target, most):
     return range({"cpu": 5 * most, "interpreted": 1}.get(target.level, most))
 
 
+@pytest.mark.targets(slow=["interpreted"])
 def test_random_trees(target, config):
     for seed in seeds(target, 8):
         matches_paths(config, random_tree(seed))

@@ -79,7 +79,7 @@ def test_a_sweep_is_read_again_once_it_outgrows_half_of_l2(mebibytes, reads):
     assert gpu.launches[0].dram_bytes == reads * source.nbytes + 4 * BLOCK
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 @pytest.mark.parametrize("contender", ["triton", "cuda"])
 def test_a_skeleton_does_the_work_of_its_kernel(contender, arch):
     case = schedules.make_case("gsm8k", 600, "4/1x128")

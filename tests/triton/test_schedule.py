@@ -14,6 +14,7 @@ IDS = [1] * 150 + [0] * 70 + [2] * 530 + [3] * 65 + [i // 2 for i in range(8, 80
 LAYOUT = Layout.from_segment_ids(IDS)
 
 
+@pytest.mark.targets(slow=["triton-sm_80"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_size_of_the_cache_changes_no_bit(target, variant, shrink_cache):
     config = target.config(**VARIANTS[variant])

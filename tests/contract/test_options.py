@@ -15,7 +15,6 @@ from packattn.backend_checks.config import Inputs
 from tests.contract.helpers import check_dropout, matches_reference, probe
 
 not_on_cuda = pytest.mark.targets(without=["cuda"])
-two_layouts = pytest.mark.targets(without=["cuda"], slow=["triton-sm_80"])
 rare_variant = pytest.mark.targets(without=["cuda"], slow=["emulated"])
 # Triton takes long to compile one more specialisation, and the CUDA kernels are already built.
 rare_on_triton = pytest.mark.targets(slow=["triton-sm_80", "triton-sm_90"])
@@ -77,13 +76,15 @@ def test_the_lse_gets_a_gradient(config):
     matches_reference(config, inputs._replace(d_out=0 * inputs.d_out, d_lse=ones), [0, 5, 75])
 
 
-@two_layouts
+@not_on_cuda
+@pytest.mark.targets(slow=["triton-sm_80"])
 def test_causal_masks_align_at_the_last_key(config):
     assert probe(config, [0, 2], 2, 5, cu_seqlens_k=[0, 5]) == [1.5, 2]
     assert probe(config, [0, 4], 4, 2, cu_seqlens_k=[0, 2]) == [0, 0, 0, 0.5]
 
 
-@two_layouts
+@not_on_cuda
+@pytest.mark.targets(slow=["triton-sm_80"])
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [

@@ -17,9 +17,10 @@ positions.py             positions, and RoPE that goes by the longest document
 aux_loss.py              keeps padding out of a load-balancing loss
 adapters.py              PEFT's methods
 cache.py                 when a KV cache may be used
-quirks.py                layers that mix tokens outside attention
+quirks.py                what would mix documents outside attention, and is refused
 checked.txt              the model types that the sweep found right
 
+mixers/                  the recurrent and convolution layers of hybrid models
 auto/                    `auto_pack`
 
 trainer.py               `PackedTrainer`

@@ -13,6 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from packattn import api, parallel, torch_private
 from packattn.hf import model_call
 from packattn.hf.masks import PackedMask
+from packattn.hf.mixers import call as mixer_call
+from packattn.hf.mixers import layers
 from packattn.hf.refusals import UNSEEN_CALL, refuse
 
 # The user's `deterministic` goes down to the layers under this name, apart from the model's own.
@@ -73,13 +75,16 @@ def _attend(
     **others: Any,
 ) -> Tensor:
     """From `[rows, heads, length, head_dim]` to `[rows, length, heads, head_dim]`. No host sync."""
-    users = others.pop(USERS_KEYWORDS, ())
-    for name, given in others.items():
-        if given is not None and name not in _HARMLESS and name not in users:
-            raise refuse(module, f"attention was given {name!r}, which packattn cannot honour")
     if output_attentions:
         raise refuse(module, 'attention weights are never formed; output_attentions needs "eager"')
     model_call.note_attention()
+    users = others.pop(USERS_KEYWORDS, ())
+    if hasattr(module, layers.CONFIG) and not isinstance(attention_mask, PackedMask):
+        others |= {"dropout": dropout, "scaling": scaling}
+        return mixer_call.attend_eagerly(module, query, key, value, attention_mask, **others)
+    for name, given in others.items():
+        if given is not None and name not in _HARMLESS and name not in users:
+            raise refuse(module, f"attention was given {name!r}, which packattn cannot honour")
     options: dict[str, Any] = {
         "scale": scaling,
         "softcap": softcap,

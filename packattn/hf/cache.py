@@ -15,6 +15,7 @@ from packattn.hf import batch
 from packattn.hf.refusals import refuse
 
 _PACKED = "_holds_packed_documents"  # set on the cache, so that a copy has it too
+_STATES = "cache", "cache_params", "state"
 _REASON = "packed documents cannot continue from a cache, or fill a static one"
 
 
@@ -23,10 +24,15 @@ def find(arguments: Mapping[str, Any]) -> Any:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
 
 
+def is_given(arguments: Mapping[str, Any]) -> bool:
+    """Also the state of RWKV or xLSTM, which is not a `Cache`."""
+    return find(arguments) is not None or any(arguments.get(name) is not None for name in _STATES)
+
+
 def supplies_keys(arguments: Mapping[str, Any]) -> bool:
     """Whether attention sees more keys than this call's own: the cache is filled, or static."""
     cache = find(arguments)
-    return cache is not None and bool(cache.is_compileable or cache.get_seq_length() > 0)
+    return cache is not None and bool(cache.is_compileable or _is_filled(cache))
 
 
 def refuse_packed(model: Any, arguments: Mapping[str, Any], length: int) -> None:
@@ -40,7 +46,7 @@ def refuse_packed(model: Any, arguments: Mapping[str, Any], length: int) -> None
 
 def refuse_continuing_packed(model: Any, arguments: Mapping[str, Any]) -> None:
     cache = find(arguments)
-    if getattr(cache, _PACKED, False) and cache.get_seq_length() > 0:
+    if getattr(cache, _PACKED, False) and _is_filled(cache):
         raise refuse(
             model,
             f"{_REASON}, and a packed batch filled this one. Under auto_pack, fill it with "
@@ -54,6 +60,13 @@ def mark_packed(output: Any) -> None:
         for value in output.values() if isinstance(output, dict) else output:
             if isinstance(value, Cache):
                 setattr(value, _PACKED, True)
+
+
+def _is_filled(cache: Any) -> bool:
+    try:
+        return bool(cache.get_seq_length() > 0)
+    except ValueError:  # it has only recurrent layers, which keep no length
+        return True
 
 
 def _has_several_documents(arguments: Mapping[str, Any], length: int) -> bool:

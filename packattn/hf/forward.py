@@ -28,6 +28,8 @@ from packattn.hf import (
 )
 from packattn.hf.attention import DETERMINISTIC
 from packattn.hf.batch import BatchDocuments, ModelArguments
+from packattn.hf.mixers import call as mixer_call
+from packattn.hf.mixers import layers
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
 
@@ -106,6 +108,8 @@ def _before_forward(
     changes: dict[str, Any] = {}
     if _read_documents(call, arguments):
         changes |= _as_if_alone(call, arguments)
+    if call.documents is not None and call.documents.packed:
+        changes |= mixer_call.prepare(call.model, arguments, call.documents)
     call.boundaries = nesting.boundaries_in(arguments | changes)
     if call.outer is not None:
         call.deterministic = call.outer.deterministic
@@ -144,7 +148,8 @@ def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
         elif not nesting.has_own_boundaries(outer, arguments):
             _take_documents(call, outer, arguments)
             return False
-    if cache.supplies_keys(arguments):
+    has_state = layers.mixers_of(model).are_all and cache.is_given(arguments)
+    if has_state or cache.supplies_keys(arguments):
         cache.refuse_packed(model, arguments, length)
         return False
     if batch.is_prepared_mask(arguments.get("attention_mask")):
@@ -153,8 +158,20 @@ def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
             "a prepared attention_mask may hold any pattern. Give a [rows, length] mask, "
             "position_ids, cu_seq_lens_q or a layout",
         )
-    call.documents = batch.find_documents(arguments, call.shape, tokens.device)
+    call.documents = _find_documents(call, arguments, tokens.device)
     return True
+
+
+def _find_documents(call: ModelCall, given: dict[str, Any], device: torch.device) -> BatchDocuments:
+    assert call.shape is not None
+    mixers = layers.mixers_of(call.model)
+    if mixers.are_all:  # Mamba's head passes no boundaries on, and PEFT hides its call
+        for _, arguments in callers.stock_heads(call.model):
+            given = nesting.boundaries_in(arguments) | nesting.boundaries_in(given)
+    documents = batch.find_documents(given, call.shape, device)
+    if mixers.kinds and batch.gives_boundaries(given):  # a mixer may be unable to take them
+        return documents._replace(packed=True)
+    return documents
 
 
 def _take_documents(call: ModelCall, outer: ModelCall, arguments: ModelArguments) -> None:
@@ -225,8 +242,18 @@ def finish(call: ModelCall) -> None:
     call.finished = True
     if not call.arguments_read:
         raise refuse(call.model, "its forward pre-hooks were skipped, so its batch was not read")
-    if call.shape is not None and not call.reached_attention():
+    if call.shape is None:
+        return
+    mixers = layers.mixers_of(call.model)
+    if not call.reached_attention() and not mixers.are_all:
         raise refuse(call.model, "it never calls transformers' attention interface")
+    packed = call.documents is not None and call.documents.packed
+    if packed and mixers.kinds and not call.mixed:
+        raise refuse(
+            call.model,
+            "its recurrent or convolution layers were run around packattn, as when each is "
+            "compiled by itself. Compile the model, or its decoder layers",
+        )
 
 
 @model_call.never_compiled

@@ -10,6 +10,7 @@ from transformers import masking_utils
 from packattn import torch_private
 from packattn.hf import batch, cache, callers, heads, model_call, quirks
 from packattn.hf.batch import BatchDocuments
+from packattn.hf.mixers import layers
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import UNSEEN_CALL, NotATensor, refuse
 from packattn.hf.transformers_private import read_mask_function
@@ -42,7 +43,9 @@ def make_mask(**request: Any) -> Any:
         raise refuse("The model", UNSEEN_CALL)  # attention would take it for a checkpointed layer
     if call is None or call.documents is None or not call.covers(request.get("config")):
         # Decoding from a cache, or an image or audio tower. "sdpa"'s mask is right for those.
-        return masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
+        return _dense_mask(request)
+    if not call.documents.packed and layers.mixers_of(call.model).include_attention:
+        return _dense_mask(request)
 
     assert call.shape is not None
     rows, length = call.shape
@@ -65,6 +68,10 @@ def make_mask(**request: Any) -> Any:
         window=pattern.window,
         deterministic=call.deterministic,
     )
+
+
+def _dense_mask(request: dict[str, Any]) -> Any:
+    return masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
 
 
 def _call_of_forward() -> ModelCall | None:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from packattn import torch_private
 from packattn.hf.batch import BatchDocuments
+from packattn.hf.mixers.batches import MixerBatches
 from packattn.sdpa import checkpoints
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -46,6 +47,8 @@ class ModelCall:
     checkpoints: list[object] = field(default_factory=list)  # that need not reopen this call
     reopened: bool = False
     attended: bool = False
+    mixed: bool = False  # a mixer has been given one document at a time, or their boundaries
+    mixer_batches: dict[tuple[torch.device, bool], MixerBatches] = field(default_factory=dict)
     finished: bool = False  # `forward` has returned, though the model's forward hooks may still run
 
     def covers(self, config: Any) -> bool:
@@ -120,6 +123,11 @@ def note_attention() -> None:
     else:
         for call in _open_calls():
             call.attended = True
+
+
+def note_mixer() -> None:
+    for call in _open_calls():
+        call.mixed = True
 
 
 def _note_classes() -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packattn.hf import cache
 from packattn.hf.batch import BatchDocuments, parameter_names
+from packattn.hf.mixers import layers
 from packattn.hf.refusals import refuse
 
 # With only these tensors, a model whose positions have several axes counts along all of them.
@@ -34,6 +35,8 @@ class RopeLimit(NamedTuple):
 
 
 def check_can_restart(model: Any) -> None:
+    if layers.mixers_of(model).are_all:
+        return
     if "position_ids" not in parameter_names(model.__class__):
         raise refuse(model, "it takes no position_ids, so positions cannot restart")
     if model.config.model_type in _IGNORE_POSITIONS:

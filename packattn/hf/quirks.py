@@ -6,16 +6,18 @@ import functools
 import re
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from packattn.hf.batch import BatchDocuments
+from packattn.hf.mixers import layers
 from packattn.hf.refusals import refuse
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_HYBRID_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding", "mlp", "moe"}
 _TOKEN_MIXERS = re.compile(
     r"Mamba|Rwkv|RWKV|Recurrent|DeltaNet|L(inear|ightning)Attention|ShortConv|LSTM|RepMixer"
 )
@@ -41,22 +43,34 @@ def refuse_cross_attention(model: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def check_layers(model: Any) -> None:
-    """Refuses layers that mix tokens outside attention, at the first call, packed or not."""
+    """Refuses what mixes tokens and is neither attention nor a known mixer, packed or not."""
     if model in _row_effects:
         return
-    modules = list(_text_modules(model, ""))
-    for name, module in modules:
-        wide = isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
-        if wide or isinstance(module, nn.RNNBase) or _TOKEN_MIXERS.search(type(module).__name__):
+    mixers = layers.mixers_of(model).kinds
+    modules = {name: x for name, x in layers.text_modules(model) if name not in mixers}
+    for name, module in modules.items():
+        if _mixes_tokens(name, module, mixers):
             raise refuse(
                 model,
                 f"{name or 'it'} ({type(module).__name__}) carries recurrent or convolution state "
-                "from one document into the next",
+                "between tokens, and is not one of transformers' causal layers",
             )
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    if others := set(layer_types) - _ATTENTION_LAYERS:
-        raise refuse(model, f"its {', '.join(sorted(others))} layers are not plain attention")
-    _row_effects[model] = [effect for name, x in modules if (effect := _effect_of(name, x))]
+    if unknown := set(layer_types) - _ATTENTION_LAYERS - (_HYBRID_LAYERS if mixers else set()):
+        raise refuse(model, f"its {', '.join(sorted(unknown))} layers are not plain attention")
+    _row_effects[model] = [effect for x in modules.items() if (effect := _effect_of(*x))]
+
+
+def _mixes_tokens(name: str, module: nn.Module, mixers: Collection[str]) -> bool:
+    if isinstance(module, nn.Conv1d):
+        return module.kernel_size[0] > 1
+    if isinstance(module, nn.RNNBase):
+        return True
+    if not _TOKEN_MIXERS.search(type(module).__name__):
+        return False
+    if mixers and layers.is_stock(module):  # each of Mamba's classes has its name, the norm too
+        return False
+    return not any(mixer.startswith(f"{name}.".lstrip(".")) for mixer in mixers)
 
 
 def _effect_of(name: str, module: nn.Module) -> _RowEffect | None:
@@ -129,11 +143,3 @@ def is_checked(model: Any) -> bool:
 def _checked_model_types() -> frozenset[str]:
     lines = resources.files("packattn.hf").joinpath("checked.txt").read_text().splitlines()
     return frozenset(line for line in lines if not line.startswith("#"))
-
-
-def _text_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules` without image and audio towers, whose convolutions never see the pack."""
-    yield name, module
-    for key, child in module.named_children():
-        if getattr(child, "main_input_name", "input_ids") == "input_ids":
-            yield from _text_modules(child, f"{name}.{key}".lstrip("."))

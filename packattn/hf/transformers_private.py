@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -149,6 +149,29 @@ def check_mask_functions() -> None:
         allowed = function(0, 0, queries, keys)
         if read_mask_function(function) != pattern or (allowed != expected).any():
             raise _changed(f"`masking_utils.{name}` should give {pattern}")
+
+
+class PackageKernel(NamedTuple):
+    """A kernel of another package, which a model calls in place of its own torch code."""
+
+    name: str
+    parameters: Collection[str]  # any other keyword is dropped
+    device_types: Collection[str] | None  # on any other, the torch code runs
+
+    def runs_on(self, device: torch.device) -> bool:
+        return self.device_types is None or device.type in self.device_types
+
+
+def package_kernel(function: Any) -> PackageKernel | None:
+    """What `use_kernel_func_from_hub_with_fallback` found for `function`, read from its closure.
+
+    This needs no check. If the closure changes, no kernel is found, and none is relied on.
+    """
+    values = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    if not (values.get("is_new_implementation") and "applicable_params" in values):
+        return None
+    name = getattr(values.get("implementation"), "__name__", "")
+    return PackageKernel(name, values["applicable_params"], values.get("supported_devices"))
 
 
 def keep_dataset_columns(trainer: Any, columns: Sequence[str]) -> None:

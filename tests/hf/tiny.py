@@ -22,11 +22,13 @@ _SIZES = {
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank",
     8: "head_dim d_head kv_channels qk_nope_head_dim qk_rope_head_dim rotary_dim global_head_dim "
-    "hidden_size_per_layer_input swa_head_dim",
+    "hidden_size_per_layer_input swa_head_dim linear_key_head_dim linear_value_head_dim "
+    "linear_head_dim ssm_state_size",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
-    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k eos_token_id",
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "linear_num_value_heads linear_num_heads",
+    2: "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k eos_token_id",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
     0: "pad_token_id num_kv_shared_layers",
     12: "v_head_dim",
@@ -48,18 +50,21 @@ _HAS_AXES = re.compile(
 )
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _SPECIAL = {
-    "bamba": _MAMBA,
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "distilbert": {"dim": 32, "hidden_dim": 48},
     "dots1": {"n_shared_experts": 1},
     "esmc": {"num_key_value_heads": 4},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": _MAMBA,
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"num_experts_per_token": 2},
     "kolibri1_1": {"head_dim": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 16, "n_groups": 1, "chunk_size": 8},
+    "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "reformer": {"axial_pos_embds": False, "is_decoder": True, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},

@@ -22,6 +22,7 @@ from packattn.hf.auto.fold import Fold
 from packattn.hf.auto.planning import CallPlan
 from packattn.hf.auto.state import State
 from packattn.hf.batch import BatchDocuments
+from packattn.hf.mixers import call as mixer_call
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
 
@@ -60,6 +61,7 @@ def _enter(
         layout = plan.fold.layout.to(plan.device, non_blocking=True)
         call.shape, call.documents = (1, plan.fold.tokens), BatchDocuments(layout, packed=True)
         changes |= _packed_inputs(plan, plan.fold)
+        changes |= mixer_call.prepare(model, {}, call.documents)
         _keep_neftune_scale(model, plan.fold.tokens / plan.shape[1], undo)
     if batch.accepts(model.__class__, "return_dict"):
         changes["return_dict"] = True

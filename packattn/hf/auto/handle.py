@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from packattn.hf import batch, heads, positions, quirks, transformers_private
 from packattn.hf.auto import head_hooks, install, obstacles
 from packattn.hf.auto.state import AutoPackStats, State, state_of
+from packattn.hf.mixers import layers
 from packattn.hf.refusals import refuse
 
 
@@ -125,7 +126,8 @@ def _check(model: Any) -> None:
     quirks.check_layers(model)
     quirks.refuse_trigrams(model)
     positions.check_can_restart(model)
-    if not transformers_private.may_use_attention_interface(model):
+    has_attention = not layers.mixers_of(model).are_all
+    if has_attention and not transformers_private.may_use_attention_interface(model):
         raise refuse(model, "it never calls transformers' attention interface")
     if "_original_forward" in vars(model) and state_of(model) is None:  # it could not be unwrapped
         raise ValueError("with a bare backbone, call auto_pack before accelerator.prepare")

@@ -16,6 +16,7 @@ from packattn.hf.auto.fold import Array
 from packattn.hf.auto.rows import PER_TOKEN, PaddedRows, is_per_token
 from packattn.hf.auto.state import State
 from packattn.hf.batch import ModelArguments
+from packattn.hf.mixers import layers
 from packattn.packing.examples import IGNORE
 
 READS_PADDING = "its loss reads the outputs at padding"
@@ -116,6 +117,7 @@ def in_layers(model: Any, rows: PaddedRows, padded_positions: Array) -> Iterator
         yield "its positions jump, and with no attention_mask that may or may not start a document"
     if effect := quirks.row_effect(model):
         yield f"its {effect}"
+    yield from _in_mixers(model, rows)
     windows = [getattr(config, name, None) for name in _WINDOWS]
     if any(isinstance(x, int) and 0 < x < 2 * length for x in windows) and rows.has_gaps:
         yield "its sliding window counts the padding inside a row"
@@ -131,6 +133,15 @@ def in_layers(model: Any, rows: PaddedRows, padded_positions: Array) -> Iterator
         ids = rows.inputs.get("input_ids")
         if ids is not None and (ids == config.mask_token_id).any():
             yield "its token_dropout scales a row by its share of mask tokens"
+
+
+def _in_mixers(model: Any, rows: PaddedRows) -> Iterator[str]:
+    mixers = layers.mixers_of(model).kinds
+    if mixers and rows.has_gaps:
+        yield "its recurrent or convolution layers step through the padding inside a row"
+    padded_left = (rows.real.any(1) & ~rows.real[:, 0]).any()
+    if padded_left and not all(map(layers.ignores_left_padding, map(model.get_submodule, mixers))):
+        yield "its recurrent or convolution layers carry state out of the padding on the left"
 
 
 def in_head(model: Any, head: Head, rows: PaddedRows, causal: bool) -> Iterator[str]:

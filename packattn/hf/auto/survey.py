@@ -12,6 +12,7 @@ from torch import nn
 
 from packattn import torch_private
 from packattn.hf import adapters
+from packattn.hf.mixers import layers
 
 NEFTUNE = "neftune_noise_alpha"  # set on the embeddings
 
@@ -40,7 +41,7 @@ _kinds: dict[type, _Kind] = {}
 
 def of(model: Any, arguments: Mapping[str, Any]) -> Survey:
     text_config = model.config.get_text_config()
-    directions, unchecked = set(), set()
+    directions, unchecked = {True} if layers.mixers_of(model).kinds else set(), set()
     random, by_row = False, None
     for module in model.modules():
         rates, attends, method = _kinds.get(type(module)) or _learn(module)

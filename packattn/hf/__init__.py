@@ -14,6 +14,8 @@ refusals.py              the error for what packattn cannot run correctly
 
 heads.py                 heads, their labels and their outputs
 positions.py             positions, and RoPE that goes by the longest document
+grids.py                 the positions of an image's tokens, on several axes
+spans.py                 bidirectional spans, as trees
 aux_loss.py              keeps padding out of a load-balancing loss
 adapters.py              PEFT's methods
 cache.py                 when a KV cache may be used
@@ -26,6 +28,7 @@ auto/                    `auto_pack`
 trainer.py               `PackedTrainer`
 trainer_arguments.py     which of `Trainer`'s arguments it honours, refuses or warns of
 trainer_data.py          its data sets' columns and lengths
+trainer_images.py        what images add to those
 trainer_loss.py          one batch's part of a step's loss
 trainer_liger.py         weights in Liger's fused loss
 trainer_noise.py         NEFTune, by document

@@ -79,7 +79,7 @@ def _attend(
         raise refuse(module, 'attention weights are never formed; output_attentions needs "eager"')
     model_call.note_attention()
     users = others.pop(USERS_KEYWORDS, ())
-    if hasattr(module, layers.CONFIG) and not isinstance(attention_mask, PackedMask):
+    if not isinstance(attention_mask, PackedMask) and layers.attends_eagerly(module):
         others |= {"dropout": dropout, "scaling": scaling}
         return mixer_call.attend_eagerly(module, query, key, value, attention_mask, **others)
     for name, given in others.items():

@@ -21,6 +21,9 @@ from packattn.layout import Layout, build_layout, segments_of
 from packattn.offsets import check_offsets, require
 from packattn.parallel import SplitLayout
 
+# How transformers' collators give the boundaries to kernels.
+VARLEN_KEYWORDS = "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
 
 class ModelArguments(dict[str, Any]):
     """The arguments of a model call by name, however they were passed."""

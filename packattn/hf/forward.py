@@ -20,6 +20,7 @@ from packattn.hf import (
     batch,
     cache,
     callers,
+    grids,
     heads,
     model_call,
     nesting,
@@ -116,6 +117,8 @@ def _before_forward(
     renamed, read = read_deterministic(call, arguments)
     if call.documents is not None:
         read |= {"layout"} & arguments.extra_keywords
+        if arguments.get("pixel_values") is not None and not heads.has_own_forward(call.model):
+            read |= {*batch.VARLEN_KEYWORDS} & arguments.extra_keywords  # the tower would get them
     return arguments.replace(changes | renamed, without=read)
 
 
@@ -184,7 +187,7 @@ def _take_documents(call: ModelCall, outer: ModelCall, arguments: ModelArguments
         return
     adapters.check_packed(call.model, arguments, documents, call.shape)
     if heads.has_own_forward(outer.model):
-        positions.refuse_flat_grids(call.model, arguments, documents, call.shape)
+        grids.refuse_unplaced(call.model, arguments, documents, call.shape)
     if heads.inherits_row_head(outer.model):
         _check_unseen_heads(call.model, documents, call.shape)
 
@@ -214,7 +217,8 @@ def _as_if_alone(call: ModelCall, arguments: ModelArguments) -> dict[str, Tensor
         changes |= heads.labels_as_if_alone(model, arguments, documents, shape)
         _check_unseen_heads(model, documents, shape)
     changes |= heads.choice_tokens(model, arguments, documents, shape)
-    changes |= positions.as_if_alone(model, arguments, documents, shape)
+    placed = grids.as_if_alone(model, arguments, documents, shape) if documents.packed else None
+    changes |= placed or positions.as_if_alone(model, arguments, documents, shape)
     if not batch.accepts(model.__class__, "attention_mask"):
         changes.pop("attention_mask", None)
         aux_loss.warn_if_padding_counts(model, arguments, documents, shape)
@@ -232,7 +236,8 @@ def _check_unseen_heads(model: Any, documents: BatchDocuments, shape: tuple[int,
         if heads.is_for_rows(head) or heads.inherits_row_head(head):
             heads.check_rows(head, arguments, documents, shape)
         heads.check_packed(head, arguments, documents, shape)
-        positions.refuse_flat_grids(head, arguments, documents, shape)
+        if not hasattr(model, "get_rope_index"):  # or else the images reach it, and it is checked
+            grids.refuse_unplaced(head, arguments, documents, shape)
         adapters.check_packed(head, arguments, documents, shape)
         heads.labels_as_if_alone(head, arguments, documents, shape, replaceable=False)
         aux_loss.warn_if_padding_counts(head, arguments, documents, shape)

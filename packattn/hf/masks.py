@@ -8,7 +8,7 @@ from typing import Any
 from transformers import masking_utils
 
 from packattn import torch_private
-from packattn.hf import batch, cache, callers, heads, model_call, quirks
+from packattn.hf import batch, cache, callers, heads, model_call, quirks, spans
 from packattn.hf.batch import BatchDocuments
 from packattn.hf.mixers import layers
 from packattn.hf.model_call import ModelCall
@@ -60,10 +60,20 @@ def make_mask(**request: Any) -> Any:
         raise refuse(
             call.model, f"it attends in chunks, so rows must be at most {pattern.chunk_size} long"
         )
+    documents = call.documents
+    if pattern.block_ids is not None:
+        longest = (pattern.window or 0) + 1 if pattern.window_spares_blocks else None
+        try:
+            documents = spans.as_trees(documents, pattern.block_ids.expand(rows, length), longest)
+        except spans.NoTree as error:
+            if documents.packed:
+                raise refuse(call.model, str(error)) from None
+            call.documents = None  # from here on, as when decoding
+            return _dense_mask(request)
     return PackedMask(
         model_name=type(call.model).__name__,
         batch_shape=call.shape,
-        documents=call.documents,
+        documents=documents,
         causal=pattern.causal,
         window=pattern.window,
         deterministic=call.deterministic,

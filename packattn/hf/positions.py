@@ -13,15 +13,6 @@ from packattn.hf.batch import BatchDocuments, parameter_names
 from packattn.hf.mixers import layers
 from packattn.hf.refusals import refuse
 
-# With only these tensors, a model whose positions have several axes counts along all of them.
-_TEXT_INPUTS = frozenset(
-    {
-        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position"),
-        *("labels", "logits_to_keep", "token_type_ids", "mm_token_type_ids", "rope_deltas"),
-        *("moe_mm_token_type_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q"),
-        *("max_length_k", "shift_labels", "targets_in_document", "num_items_in_batch"),
-    }
-)
 _TEXT_MODELS = "text_model", "model", "roberta"  # where composite models keep theirs
 _IGNORE_POSITIONS = frozenset({"csm_depth_decoder_model"})
 
@@ -55,22 +46,7 @@ def check_packed(
             "it scales queries by their place in the row, not in the document. Keep rows under "
             f"{config.floor_scale} tokens",
         )
-    refuse_flat_grids(model, arguments, documents, shape)
     _warn_if_rope_goes_by_the_longest(model, documents, shape)
-
-
-def refuse_flat_grids(
-    model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
-) -> None:
-    given = arguments.get("position_ids")
-    media = None if given is not None and given.ndim > 2 else _input_on_a_grid(model, arguments)
-    if media and (given is not None or documents.several_in_a_row(*shape)):
-        raise refuse(
-            model,
-            f"with {media}, its positions have several axes, which one count for each document "
-            "would replace. Give position_ids from get_rope_index, run on each example alone, or "
-            "pad the batch",
-        )
 
 
 def as_if_alone(
@@ -80,8 +56,6 @@ def as_if_alone(
     changes: dict[str, Tensor] = {}
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if documents.packed and positions is None:
-        if _input_on_a_grid(model, arguments):  # one document in a row, which the model can place
-            return {"attention_mask": documents.real_tokens(*shape).long()}
         positions = changes["position_ids"] = documents.position_ids(*shape)
 
     # A flattening collator gives no mask and no cache, also for a batch of one document.
@@ -103,17 +77,6 @@ def first_position(model: Any) -> int:
         if name in _TEXT_MODELS and (first := first_position(child)):
             return first
     return 0
-
-
-def _input_on_a_grid(model: Any, arguments: Mapping[str, Any]) -> str | None:
-    """The name of an input, such as an image, whose tokens the model places on several axes."""
-    names = (name for name in arguments if name not in _TEXT_INPUTS)
-    name = next((name for name in names if isinstance(arguments[name], (Tensor, Mapping))), None)
-    if name is None:
-        return None
-    has_axes = any(hasattr(module, "get_rope_index") for module in (model, *model.children()))
-    has_axes |= any("mrope_section" in rope for rope in ropes(model.config.get_text_config()))
-    return name if has_axes else None
 
 
 def _warn_if_rope_goes_by_the_longest(

@@ -2,6 +2,7 @@
 
 trainer_arguments.py  which of `Trainer`'s arguments are honoured, and which refused
 trainer_data.py       the columns and lengths of a data set
+trainer_images.py     what images add to those
 trainer_loss.py       a batch's loss, with the model's auxiliary terms
 trainer_liger.py      weights for Liger's fused loss
 trainer_noise.py      NEFTune's noise, by document
@@ -103,7 +104,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             "overlong": self._overlong,
         }
         counts_padding = self._checkpoint is not None and self._checkpoint.counts_padding
-        lengths = reader.lengths(dataset, counts_padding)
+        lengths = reader.lengths(dataset, counts_padding, args.length_column_name)
         rows = transformers_private.train_batch_size(self)
         make_sampler = partial(PackedBatchSampler, lengths, rank=args.process_index, **options)
         sampler = make_sampler(rows=rows)
@@ -114,11 +115,15 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
                 stacklevel=2,
             )
         overlong: Any = "truncate" if self._overlong == "truncate" else "error"
+        collate = partial(reader.collate_packed, capacity=self._capacity, overlong=overlong)
+        if args.world_size > 1:
+            stand_in = reader.first_with_images(dataset, lengths, self._capacity)
+            collate = partial(collate, stand_in=stand_in)
         workers = args.dataloader_num_workers
         loader = PackedLoader(
             dataset,
             batch_sampler=sampler,
-            collate_fn=partial(reader.collate_packed, capacity=self._capacity, overlong=overlong),
+            collate_fn=collate,
             num_workers=workers,
             pin_memory=args.dataloader_pin_memory,
             persistent_workers=args.dataloader_persistent_workers,

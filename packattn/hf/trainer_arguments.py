@@ -39,7 +39,7 @@ UNAFFECTED = _names("""
     hub_strategy hub_always_push hub_revision load_best_model_at_end metric_for_best_model
     greater_is_better restore_callback_states_from_checkpoint resume_from_checkpoint do_train
     do_eval do_predict local_rank ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
-    ddp_static_graph ddp_backend ddp_timeout fsdp fsdp_config deepspeed length_column_name
+    ddp_static_graph ddp_backend ddp_timeout fsdp fsdp_config deepspeed
 
     accelerator_config gradient_accumulation_kwargs use_configured_state
 """)
@@ -47,6 +47,7 @@ UNAFFECTED = _names("""
 # `PackedTrainer`'s code applies these.
 HONOURED = _names("""
     train_dataset per_device_train_batch_size auto_find_batch_size gradient_accumulation_steps seed
+    length_column_name
     data_seed ignore_data_skip remove_unused_columns neftune_noise_alpha use_liger_kernel
     liger_kernel_config include_num_input_tokens_seen dataloader_num_workers dataloader_pin_memory
     dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context

@@ -67,6 +67,8 @@ class MaskPattern(NamedTuple):
     causal: bool = False
     window: int | None = None  # how many keys a query sees on each side of itself
     chunk_size: int | None = None  # attention stays inside chunks of the row
+    block_ids: torch.Tensor | None = None  # [rows, length]: tokens of one id >= 0 see each other
+    window_spares_blocks: bool = False  # they do so at any distance
     overlay: str | None = None  # names a part that the other fields cannot express
 
 
@@ -90,10 +92,10 @@ def _narrow(pattern: MaskPattern, function: Any) -> MaskPattern:
             parts = [part for part in parts if not _is_empty_image_overlay(part)]
             if len(parts) == 1:
                 return _narrow(pattern, parts[0])
-            return pattern._replace(overlay="or_masks, as for the tokens of an image")
+            return _with_blocks(pattern, parts)
         case "remap_positions_for_packed_sequence":
             return _narrow(pattern, _closure_value(function, "mask_function"))
-        case "causal_mask_function":
+        case "causal_mask_function" if pattern.block_ids is None:
             return pattern._replace(causal=True)
         case "sliding_window_overlay":
             window = _closure_value(function, "sliding_window") - 1
@@ -105,6 +107,17 @@ def _narrow(pattern: MaskPattern, function: Any) -> MaskPattern:
         case "bidirectional_mask_function" | "packed_sequence_mask_function":
             return pattern  # the second keeps documents apart, which the layout does
     return pattern._replace(overlay=name)
+
+
+def _with_blocks(pattern: MaskPattern, parts: Sequence[Any]) -> MaskPattern:
+    """What `pattern` allows, of a causal mask with bidirectional blocks laid over it."""
+    if [_maker_of(part) for part in parts[1:]] != ["blockwise_overlay"] or pattern.causal:
+        return pattern._replace(overlay="or_masks")
+    under = _narrow(pattern, parts[0])
+    if not under.causal or under.block_ids is not None:
+        return under._replace(overlay="or_masks")
+    block_ids = _closure_value(parts[1], "block_sequence_ids")
+    return under._replace(block_ids=block_ids, window_spares_blocks=under.window is not None)
 
 
 def _maker_of(function: Any) -> str:

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from packattn.packing import columns
-from packattn.packing.examples import IGNORE, Example, positions_of
+from packattn.packing.examples import IGNORE, Example, positions_of, unbatched
+from packattn.packing.images import IMAGE_INPUTS, join_images, read_images
 from packattn.packing.packer import next_fit
 from packattn.packing.pieces import MAX_CAPACITY, check_choice, check_integer
 from packattn.packing.planning.plan import Limits
@@ -25,8 +26,9 @@ class Collator:
 
     An example is a list of token ids, or a mapping with `input_ids`. Its `labels`, `label`,
     `loss_mask`, `completion_mask`, `assistant_masks`, `attention_mask`, `token_type_ids` and
-    `seq_lengths` are honoured. Other columns are left out, with an error if models take them as
-    input, and a warning if they are arrays of numbers. No examples give a batch of padding.
+    `seq_lengths` are honoured, and so are a processor's `pixel_values`, their grids or sizes, and
+    `mm_token_type_ids`. Other columns are left out, with an error if models take them as input, and
+    a warning if they are arrays of numbers. No examples give a batch of padding.
 
     Args:
         capacity: The most tokens in a row, and so in a document.
@@ -79,7 +81,8 @@ class Collator:
         """
         if isinstance(examples, Mapping):
             raise TypeError("a Collator takes a list of examples, got one mapping")
-        read = [self._read(row, f"example {index}") for index, row in enumerate(examples)]
+        pairs = [self._read(row, f"example {index}") for index, row in enumerate(examples)]
+        read = [example for example, _ in pairs]
         lengths = [length for example in read for length in example.lengths]
         rows = self._arrange(lengths)
         width = self._capacity if self._rows and self._capacity else max(sum(lengths), 1)
@@ -98,6 +101,12 @@ class Collator:
         }
         if types := _of_all([example.types for example in read], "token_type_ids"):
             batch["token_type_ids"] = spread(types, 0)
+        images = join_images([own for _, own in pairs])
+        given = [example.modalities for example in read if example.modalities is not None]
+        if given and (images or any(modalities.any() for modalities in given)):
+            parts = [np.zeros_like(x.ids) if x.modalities is None else x.modalities for x in read]
+            batch["mm_token_type_ids"] = spread(parts, 0)
+        batch.update(images)
         if (labels := self._document_labels(read)) is not None:
             batch["labels"] = labels
         else:
@@ -117,8 +126,14 @@ class Collator:
         batch.update(max_length_q=longest, max_length_k=longest)
         return batch
 
-    def _read(self, row: Any, name: str) -> Example:
-        example = Example(self._select(row, name) if isinstance(row, Mapping) else row, name)
+    def _read(self, row: Any, name: str) -> tuple[Example, dict[str, torch.Tensor]]:
+        """The example, and its images."""
+        if not isinstance(row, Mapping):
+            return self._fit(Example(row, name), name), {}
+        row = self._select(unbatched(row), name)
+        return self._fit(Example(row, name), name), read_images(row, name)
+
+    def _fit(self, example: Example, name: str) -> Example:
         longest = max(example.lengths, default=0)
         if self._capacity is None or longest <= self._capacity:
             return example
@@ -126,6 +141,11 @@ class Collator:
             raise ValueError(
                 f"{name} has a document of {longest} tokens, over the capacity of "
                 f"{self._capacity}. Raise that, or give single documents and overlong='truncate'"
+            )
+        if example.modalities is not None and example.modalities[self._capacity :].any():
+            raise ValueError(
+                f"truncating {name} to {self._capacity} tokens would cut off an image's tokens. "
+                "Raise the capacity, or drop the example"
             )
         targets = example.labels[1:] != IGNORE
         if example.label is None and targets.any() and not targets[: self._capacity - 1].any():
@@ -139,7 +159,7 @@ class Collator:
 
     def _select(self, row: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         row = {key: value for key, value in row.items() if key not in self._ignored}
-        columns.check_unread(row, name)
+        columns.check_unread({k: x for k, x in row.items() if k not in IMAGE_INPUTS}, name)
         if self._targets in ("next_token", "token"):
             return columns.without_document_label(row, name)
         if self._targets == "auto" and all(row.get(k) is not None for k in ("label", "labels")):

@@ -20,6 +20,7 @@ class Example:
         ids: int64 `[tokens]`.
         labels: int64 `[tokens]`: the row's own or else `ids`, and `IGNORE` where a mask is 0.
         types: Its `token_type_ids`, if it has any.
+        modalities: Its `mm_token_type_ids`, which are 0 for text, if it has any.
         label: The label of the whole document, if it has one.
         lengths: Of its documents. A row that is already packed names them in `seq_lengths`.
     """
@@ -33,6 +34,10 @@ class Example:
         self.label = self._document_label()
         given = row.get("labels") is not None and as_array(row["labels"]).ndim > 0
         self.labels = self._per_token("labels") if given else self.ids
+        multimodal = row.get("mm_token_type_ids") is not None
+        self.modalities = self._per_token("mm_token_type_ids") if multimodal else None
+        if self.modalities is not None and not given:  # an image's tokens only hold its place
+            self.labels = np.where(self.modalities == 0, self.labels, IGNORE)
         for mask in LOSS_MASKS:
             if row.get(mask) is not None:
                 self.labels = np.where(self._mask(mask), self.labels, IGNORE)
@@ -55,6 +60,7 @@ class Example:
     def keep(self, tokens: slice | NDArray[np.bool_]) -> None:
         self.ids, self.labels = self.ids[tokens], self.labels[tokens]
         self.types = None if self.types is None else self.types[tokens]
+        self.modalities = None if self.modalities is None else self.modalities[tokens]
         self.lengths = [len(self.ids)]
 
     def _document_label(self) -> NDArray[Any] | None:
@@ -103,6 +109,15 @@ class Example:
                 f"{list(values.shape)}"
             )
         return values
+
+
+def unbatched(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A processor returns even one example as a batch, with `input_ids` of `[1, length]`."""
+    ids: Any = row.get("input_ids")
+    if not hasattr(ids, "__len__") or len(ids) != 1 or as_array(ids[0]).ndim != 1:
+        return row
+    per_token = (*TOKEN_COLUMNS, "mm_token_type_ids", "position_ids")
+    return {key: x[0] if key in per_token and x is not None else x for key, x in row.items()}
 
 
 def as_array(values: Any) -> NDArray[Any]:

@@ -49,7 +49,9 @@ _HAS_AXES = re.compile(
     "(qwen.*(vl|omni)|glm4v|glm_ocr|glm_image|paddleocr|ernie4_5_vl|cosmos3).*text"
 )
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 16, "num_key_value_heads": 4}
 _SPECIAL = {
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "distilbert": {"dim": 32, "hidden_dim": 48},
@@ -66,7 +68,10 @@ _SPECIAL = {
     "mamba2": {"head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "reformer": {"axial_pos_embds": False, "is_decoder": True, "attn_layers": ["local"] * 4},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
+    "zamba": _ZAMBA | {"layers_block_type": ["hybrid", "linear_attention"] * 2},
+    "zamba2": _ZAMBA | {"chunk_size": 8},
     "zaya": {"num_experts_per_tok": 1},
 }
 

@@ -72,21 +72,25 @@ def paths_of(documents: BatchDocuments) -> list[Path]:
     return [path for path in paths if len(path)] or [np.zeros(1, int)]
 
 
-def by_length(
-    paths: list[Path], shape: tuple[int, int], device: torch.device, *, single: bool = False
-) -> MixerBatches:
+def by_length(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:
     """Longest first. A batch takes documents until its padding would cost more than a call."""
     allowed = _CPU_PADDING if device.type == "cpu" else _GPU_PADDING
     batches: list[list[Path]] = []
     padding = 0
     for path in sorted(paths, key=len, reverse=True):
         padding += len(batches[-1][0]) - len(path) if batches else 0
-        if not batches or (padding > allowed and not single):
+        if not batches or padding > allowed:
             batches.append([])
             padding = 0
         batches[-1].append(path)
     rows = [(path, len(batch[0])) for batch in batches for path in batch]
     return _build([(len(batch), len(batch[0])) for batch in batches], rows, shape, device)
+
+
+def padded(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:
+    """One batch, with the documents in their order."""
+    longest = max(map(len, paths))
+    return _build([(len(paths), longest)], [(path, longest) for path in paths], shape, device)
 
 
 def end_to_end(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:

@@ -28,8 +28,6 @@ from packattn.hf.mixers.batches import MixerBatches
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
 
-# These describe the packed rows, and not the mixer's.
-_BOUNDARIES = "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _MASKS = "attention_mask", "conv_mask"
 _PAIRS = ("relative_distance",)  # [length, length], and the same for every row
 
@@ -85,7 +83,7 @@ def _run(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     outputs = []
     for index in range(len(plan.shapes)):
         own = {name: parts[index] for name, parts in given.items()} | boundaries
-        args, kwargs = arguments.replace(own, without={*_BOUNDARIES} - keywords)
+        args, kwargs = arguments.replace(own, without={*batch.VARLEN_KEYWORDS} - keywords)
         outputs.append(_call_unchanged(mixer, *args, **kwargs))
     return _join(outputs, plan)
 
@@ -98,8 +96,10 @@ def _batches_for(call: ModelCall, device: torch.device, *, end_to_end: bool) -> 
         paths = batches.paths_of(call.documents)
         if end_to_end and len(paths) > 1:
             plan = batches.end_to_end(paths, call.shape, device)
-        else:  # ZeRO-3 gathers weights at each call, so every rank must make as many
-            plan = batches.by_length(paths, call.shape, device, single=is_deepspeed_zero3_enabled())
+        elif is_deepspeed_zero3_enabled():  # each call gathers weights, so ranks must make as many
+            plan = batches.padded(paths, call.shape, device)
+        else:
+            plan = batches.by_length(paths, call.shape, device)
         call.mixer_batches[device, end_to_end] = plan
     return plan
 
@@ -109,7 +109,7 @@ def _divide(name: str, value: Any, plan: MixerBatches, device: torch.device) -> 
     rows, length = plan.places.shape
     if isinstance(value, PackedMask):
         return [_causal_mask(columns, value.window, device) for _, columns in plan.shapes]
-    if name in (*_MASKS, *_BOUNDARIES):  # the padding is now on the right
+    if name in (*_MASKS, *batch.VARLEN_KEYWORDS):  # the padding is now on the right
         return [None] * len(plan.shapes)
     if name in _PAIRS:
         return [value[:columns, :columns] for _, columns in plan.shapes]

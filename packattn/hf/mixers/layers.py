@@ -73,6 +73,11 @@ def is_stock(module: nn.Module) -> bool:
     return bool(kind_of(module).__module__.startswith("transformers."))
 
 
+def attends_eagerly(module: nn.Module) -> bool:
+    """Also Inkling's attention over each token's earlier layers, which is no mixer."""
+    return bool(re.match(_BIASED_ATTENTION, kind_of(module).__name__)) and is_stock(module)
+
+
 def ignores_left_padding(mixer: nn.Module) -> bool:
     """Whether padding leaves its state at zero: it masks its input, and adds no bias to that."""
     code = inspect.unwrap(kind_of(mixer).forward).__code__

@@ -28,6 +28,7 @@ USERS_KEYWORDS = "packattn_users_keywords"
 _HARMLESS = frozenset(
     {
         *("position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_token_type_ids"),
+        *("grid_thw", "image_sizes"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
         *("cache", "past_key_values", "use_cache"),
         *("labels", "shift_labels", "targets_in_document", "num_items_in_batch", "logits_to_keep"),

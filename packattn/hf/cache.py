@@ -63,10 +63,9 @@ def mark_packed(output: Any) -> None:
 
 
 def _is_filled(cache: Any) -> bool:
-    try:
-        return bool(cache.get_seq_length() > 0)
-    except ValueError:  # it has only recurrent layers, which keep no length
-        return True
+    """`get_seq_length` reads the first layer. In a hybrid model that one may keep no length."""
+    layers = getattr(cache, "layers", None) or [cache]
+    return any(layer.get_seq_length() > 0 for layer in layers if hasattr(layer, "get_seq_length"))
 
 
 def _has_several_documents(arguments: Mapping[str, Any], length: int) -> bool:

@@ -47,10 +47,10 @@ UNAFFECTED = _names("""
 # `PackedTrainer`'s code applies these.
 HONOURED = _names("""
     train_dataset per_device_train_batch_size auto_find_batch_size gradient_accumulation_steps seed
-    length_column_name
     data_seed ignore_data_skip remove_unused_columns neftune_noise_alpha use_liger_kernel
     liger_kernel_config include_num_input_tokens_seen dataloader_num_workers dataloader_pin_memory
     dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
+    length_column_name
 """)
 
 # No value of these would change what is learnt from packs, so they apply to evaluation only.

@@ -175,6 +175,13 @@ class PackageKernel(NamedTuple):
         return self.device_types is None or device.type in self.device_types
 
 
+def plain_function(callee: Any) -> Any:
+    """Where the `kernels` package is installed, a function that it could replace is a module."""
+    if isinstance(callee, torch.nn.Module) and hasattr(callee, "kernel_layer_name"):
+        return inspect.getclosurevars(type(callee).forward).nonlocals.get("func")
+    return callee
+
+
 def package_kernel(function: Any) -> PackageKernel | None:
     """What `use_kernel_func_from_hub_with_fallback` found for `function`, read from its closure.
 

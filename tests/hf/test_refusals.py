@@ -15,10 +15,6 @@ IDS, POSITIONS, OFFSETS = BATCH["input_ids"], BATCH["position_ids"], BATCH["cu_s
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("mamba", {}, "recurrent or convolution"),
-        ("rwkv", {}, "recurrent or convolution"),
-        ("lfm2", {}, r"layers\.0\.conv .* recurrent or convolution"),
-        ("qwen3_next", {}, "recurrent or convolution"),
         ("openai-gpt", {}, "never calls"),
         ("xglm", {}, "works on the attention mask itself"),
         ("bloom", {}, "takes no position_ids"),
@@ -127,7 +123,11 @@ def test_a_layout_is_not_ignored_by_other_attention(built_with):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("mamba", "recurrent"), ("bloom", "takes no position_ids"), ("openai-gpt", "never calls")],
+    [
+        ("deepseek_v32", "not plain"),
+        ("bloom", "takes no position_ids"),
+        ("openai-gpt", "never calls"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:packattn has not been checked")
 def test_assigning_to_the_config_does_not_escape_a_refusal(name, reason):

@@ -248,7 +248,7 @@ def test_switching_a_model_that_has_been_compiled():
 @pytest.mark.filterwarnings("ignore:packattn has not been checked")
 @pytest.mark.parametrize("way", WAYS_TO_COMPILE)
 @pytest.mark.parametrize(
-    ("name", "reason"), [("mamba", "recurrent"), ("openai-gpt", "never calls")]
+    ("name", "reason"), [("deepseek_v32", "not plain"), ("openai-gpt", "never calls")]
 )
 def test_compiling_does_not_escape_a_refusal(way, name, reason):
     compiled = WAYS_TO_COMPILE[way](tiny.model(name), backend="eager")

@@ -316,12 +316,12 @@ def test_the_command_on_a_file(rows, status, words, tmp_path, capsys):
 
 def test_the_command(tmp_path, capsys):
     tiny.model("llama").save_pretrained(tmp_path / "llama")
-    tiny.model("mamba", "eager").save_pretrained(tmp_path / "mamba")
+    tiny.model("deepseek_v32", "eager").save_pretrained(tmp_path / "sparse")
     assert main(["verify", str(tmp_path / "llama"), "--boundaries", "offsets"]) == 0
     assert main(["verify", str(tmp_path / "llama"), "--attn-implementation", "sdpa"]) == 1
     assert "leak in, first in model.layers.0.self_attn" in capsys.readouterr().out
-    assert main(["verify", str(tmp_path / "mamba")]) == 2
-    assert "recurrent or convolution" in capsys.readouterr().err
+    assert main(["verify", str(tmp_path / "sparse")]) == 2
+    assert "not plain attention" in capsys.readouterr().err
 
 
 @pytest.mark.slow

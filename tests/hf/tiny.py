@@ -81,10 +81,10 @@ def config(model_type, **changes):
     return _shrink(default, _SPECIAL.get(model_type, {}) | changes)
 
 
-def whole_config(model_type):
-    """With small image and audio towers too, and no dropout."""
+def whole_config(model_type, more=lambda _: {}):
+    """With small image and audio towers too, and no dropout. `more` adds to each sub-config."""
     default = transformers.AutoConfig.for_model(model_type)
-    return _shrink(default, _SPECIAL.get(model_type, {}), _for_training)
+    return _shrink(default, _SPECIAL.get(model_type, {}), lambda x: _for_training(x) | more(x))
 
 
 def _for_training(default):
@@ -151,6 +151,14 @@ def alone(built, documents, **arguments):
     rows = [ids[None] for ids in documents]
     outputs = [built(input_ids=x, attention_mask=torch.ones_like(x), **arguments) for x in rows]
     return torch.cat([output.logits[0] for output in outputs])
+
+
+def gradient(built, loss):
+    """Of every parameter, end to end. Reentrant checkpointing allows no `autograd.grad`."""
+    built.zero_grad()
+    loss.backward()
+    parameters = [x for x in built.parameters() if x.requires_grad]
+    return torch.cat([(x * 0 if x.grad is None else x.grad).detach().flatten() for x in parameters])
 
 
 def tokenizer():

@@ -28,6 +28,7 @@ from packattn.hf.mixers.batches import MixerBatches
 from packattn.hf.model_call import ModelCall
 from packattn.hf.refusals import refuse
 
+_CONFIG = "_packattn_config"  # on each mixer: the config whose attention it follows
 _MASKS = "attention_mask", "conv_mask"
 _PAIRS = ("relative_distance",)  # [length, length], and the same for every row
 
@@ -47,15 +48,18 @@ def prepare(model: Any, arguments: Mapping[str, Any], documents: BatchDocuments)
             "recurrent state for a row",
             stacklevel=2,
         )
-    for kind in set(mixers.values()):
-        if getattr(kind, torch_private.MODULE_CALL) is not _call:
-            setattr(kind, torch_private.MODULE_CALL, _call)
+    config = model.config.get_text_config()
+    for _, module in layers.text_modules(model):  # each time, since a layer may have been replaced
+        if layers.is_mixer(module):
+            vars(module)[_CONFIG] = config
+            if getattr(kind := layers.kind_of(module), torch_private.MODULE_CALL) is not _call:
+                setattr(kind, torch_private.MODULE_CALL, _call)
     return {"use_cache": False} if batch.accepts(model.__class__, "use_cache") else {}
 
 
 @torch_private.skip_frame
 def _call(mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    config = getattr(mixer, layers.CONFIG, None)
+    config = getattr(mixer, _CONFIG, None)
     if config is None or not uses_packattn(config):
         return _call_unchanged(mixer, *args, **kwargs)
     return _run(mixer, args, kwargs)
@@ -77,6 +81,8 @@ def _run(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         raise refuse(mixer, "it is given other tokens than those that the model was given")
 
     keywords = kernels.boundary_keywords(layers.kind_of(mixer), hidden.device)
+    if "forward" in vars(mixer) or getattr(call.model, "use_kernels", False):
+        keywords = frozenset()  # other code runs than that which was read
     plan = _batches_for(call, hidden.device, end_to_end=bool(keywords))
     boundaries = {name: plan.seq_idx if name == "seq_idx" else plan.cu_seqlens for name in keywords}
     given = {name: _divide(name, x, plan, hidden.device) for name, x in arguments.items()}

@@ -67,7 +67,7 @@ def _kernel_calls(function: Any, has_keywords: bool = True) -> Iterator[_KernelC
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
             continue
-        callee = function.__globals__.get(node.func.id)
+        callee = transformers_private.plain_function(function.__globals__.get(node.func.id))
         keywords = {x.arg: ast.unparse(x.value) for x in node.keywords if has_keywords}
         if kernel := transformers_private.package_kernel(callee):
             yield _KernelCall(kernel, keywords)

@@ -5,6 +5,7 @@ Only transformers' own classes count, since a name does not show that custom cod
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import weakref
@@ -15,9 +16,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from packattn.hf import batch
-
-# On each mixer: the config whose `attn_implementation` it follows.
-CONFIG = "_packattn_config"
 
 _STATE_SPACE = r"(Mamba2?|Bamba|FalconH1)Mixer|HybridMambaLayer|RecurrentBlock"
 _LINEAR = r"GatedDeltaNet|(Delta|Lightning)Attention|Rwkv(SelfAttention|FeedForward)|xLSTMLayer"
@@ -47,9 +45,8 @@ def mixers_of(model: Any) -> Mixers:
     if (found := _found.get(model)) is None:
         kinds, attends = {}, False
         for name, module in text_modules(model):
-            if _is_mixer(module):
+            if is_mixer(module):
                 kinds[name] = kind_of(module)
-                vars(module)[CONFIG] = model.config.get_text_config()
             else:
                 attends |= type(module).__name__.endswith("Attention")
         found = _found[model] = Mixers(kinds, are_all=bool(kinds) and not attends)
@@ -59,7 +56,7 @@ def mixers_of(model: Any) -> Mixers:
 def text_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, without the parts of mixers, or towers, which never see the pack."""
     yield name, module
-    for key, child in () if _is_mixer(module) else module.named_children():
+    for key, child in () if is_mixer(module) else module.named_children():
         if not _is_tower(child):
             yield from text_modules(child, f"{name}.{key}".lstrip("."))
 
@@ -73,6 +70,15 @@ def is_stock(module: nn.Module) -> bool:
     return bool(kind_of(module).__module__.startswith("transformers."))
 
 
+def is_mixer(module: nn.Module) -> bool:
+    return _is_mixer_class(kind_of(module))
+
+
+@functools.cache
+def _is_mixer_class(kind: Any) -> bool:
+    return kind.__module__.startswith("transformers.") and bool(_MIXER.search(kind.__name__))
+
+
 def attends_eagerly(module: nn.Module) -> bool:
     """Also Inkling's attention over each token's earlier layers, which is no mixer."""
     return bool(re.match(_BIASED_ATTENTION, kind_of(module).__name__)) and is_stock(module)
@@ -84,10 +90,6 @@ def ignores_left_padding(mixer: nn.Module) -> bool:
     linears = {name: x for name, x in mixer.named_modules() if isinstance(x, nn.Linear)}
     has_bias = any(x.bias is not None for name, x in linears.items() if "dt_proj" not in name)
     return not has_bias and not _PADDING_MASKS.isdisjoint([*code.co_names, *code.co_varnames])
-
-
-def _is_mixer(module: nn.Module) -> bool:
-    return is_stock(module) and bool(_MIXER.search(kind_of(module).__name__))
 
 
 def _is_tower(module: nn.Module) -> bool:

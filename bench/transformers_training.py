@@ -1,10 +1,10 @@
-"""Real tokens a second when a small Llama trains on a CPU: padded, length-sorted and packed.
+"""Real tokens a second when a small model trains on a CPU: padded, length-sorted and packed.
 
-    python -m bench.transformers_training [--workloads wikipedia r1]
+    python -m bench.transformers_training [--models qwen3_5_text] [--workloads wikipedia r1]
 
 Each method trains on the same documents, in about as many steps. Padded batches use "sdpa", and are
-padded only to their longest document. The exit status is 1 if packing does not double the speed of
-random batches that are at least half padding.
+padded only to their longest document. The exit status is 1 if packing misses its goal over random
+batches that are at least half padding: twice their speed, or for a hybrid 1.5 times.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import packattn.hf  # noqa: F401
 from packattn import tables
@@ -28,6 +28,24 @@ from packattn.packing import Collator, PackedBatchSampler
 BATCH, STEPS, VOCABULARY = 16, 6, 1024
 RANDOM, PACKED = "random, padded", "packed"
 ModelInputs = dict[str, Any]
+
+SIZES = {
+    "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 768,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+}  # fmt: skip
+# By model type. Each hybrid has three mixers to one attention layer.
+MODELS: dict[str, dict[str, Any]] = {
+    "llama": {"num_hidden_layers": 2},
+    "qwen3_5_text": {
+        "num_hidden_layers": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 4,
+        "linear_key_head_dim": 64, "linear_value_head_dim": 64,
+    },
+    "lfm2": {"num_hidden_layers": 4, "layer_types": [*["conv"] * 3, "full_attention"]},
+    "bamba": {
+        "num_hidden_layers": 4, "attn_layer_indices": [3], "mamba_n_heads": 8, "mamba_d_head": 64,
+        "mamba_d_state": 64, "mamba_chunk_size": 64,
+    },
+}  # fmt: skip
 
 
 class TrainingSpeed(NamedTuple):
@@ -53,13 +71,10 @@ def packed(documents: list[torch.Tensor]) -> list[ModelInputs]:
     return [Collator()([documents[index] for index in indices]) for indices in sampler]
 
 
-def seconds_to_train(attention: str, batches: list[ModelInputs]) -> float:
+def seconds_to_train(model_type: str, attention: str, batches: list[ModelInputs]) -> float:
     torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=VOCABULARY, hidden_size=256, intermediate_size=768, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, attn_implementation=attention,
-    )  # fmt: skip
-    model = LlamaForCausalLM(config)
+    config = AutoConfig.for_model(model_type, **SIZES | MODELS[model_type])
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     start = time.process_time()
     for batch in batches:
@@ -69,7 +84,7 @@ def seconds_to_train(attention: str, batches: list[ModelInputs]) -> float:
     return time.process_time() - start
 
 
-def measure(workload: str, repeats: int) -> dict[str, TrainingSpeed]:
+def measure(model_type: str, workload: str, repeats: int) -> dict[str, TrainingSpeed]:
     lengths = itertools.islice(draw(workload, 10**7), BATCH * STEPS)
     documents = [torch.randint(VOCABULARY, (length,)) for length in lengths]
     tokens = sum(map(len, documents))
@@ -81,7 +96,7 @@ def measure(workload: str, repeats: int) -> dict[str, TrainingSpeed]:
     seconds = dict.fromkeys(methods, math.inf)
     for _ in range(repeats):  # interleaved, so that a busy spell does not fall on one method
         for name, (attention, batches) in methods.items():
-            seconds[name] = min(seconds[name], seconds_to_train(attention, batches))
+            seconds[name] = min(seconds[name], seconds_to_train(model_type, attention, batches))
     return {
         name: TrainingSpeed(
             padding=1 - tokens / sum(batch["input_ids"].numel() for batch in batches),
@@ -93,6 +108,7 @@ def measure(workload: str, repeats: int) -> dict[str, TrainingSpeed]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama"])
     parser.add_argument("--workloads", nargs="+", default=["sst2", "alpaca", "wikipedia"])
     parser.add_argument("--repeats", type=int, default=3, help="the fastest run is reported")
     arguments = parser.parse_args()
@@ -100,14 +116,15 @@ def main() -> int:
         parser.error("--repeats must be at least 1")
     torch.set_num_threads(1)
     missed = False
-    for workload in arguments.workloads:
-        speeds = measure(workload, arguments.repeats)
+    for model_type, workload in itertools.product(arguments.models, arguments.workloads):
+        speeds = measure(model_type, workload, arguments.repeats)
         baseline = speeds[RANDOM].tokens_per_second
-        rows = [[workload, "padding", "tokens/s", "speed-up"]]
+        rows = [[f"{model_type}, {workload}", "padding", "tokens/s", "speed-up"]]
         for name, (padding, rate) in speeds.items():
             rows.append([name, f"{padding:.0%}", f"{rate:,.0f}", f"{rate / baseline:.2f} x"])
         print(tables.aligned(rows), end="\n\n", flush=True)
-        missed |= speeds[RANDOM].padding >= 0.5 and speeds[PACKED].tokens_per_second < 2 * baseline
+        goal = (2 if model_type == "llama" else 1.5) * baseline
+        missed |= speeds[RANDOM].padding >= 0.5 and speeds[PACKED].tokens_per_second < goal
     return int(missed)
 
 

@@ -99,7 +99,9 @@ def stages(
         )
         return stage._replace(judges=backend, after=None)
 
-    def pytest(backend: str, folder: str, chosen: str, processes: int) -> ReportStage:
+    def pytest(
+        backend: str, folder: str, chosen: str, processes: int, limit: float = 150
+    ) -> ReportStage:
         command = [python, "-m", "pytest", "-q", "--tb=short", "-rEs", folder, "-k", chosen]
         command += [
             "-p",
@@ -110,7 +112,7 @@ def stages(
         ]
         if processes > 1 and importlib.util.find_spec("xdist"):
             command += ["-n", str(processes), "--dist=worksteal"]
-        return for_backend(backend, command, 150, "correctness")
+        return for_backend(backend, command, limit, "correctness")
 
     def contract(backend: str, processes: int) -> ReportStage:
         return pytest(backend, "tests/contract", f"{backend}-{'gpu' if arch else 'cpu'}", processes)
@@ -144,7 +146,12 @@ def stages(
         "contract-cuda": contract("cuda", cores // 4),
         "contract-torch": contract("torch", cores // 5),
         "graphs-and-syncs-cuda": pytest("cuda", "tests/gpu", "cuda-gpu", 1),
-        "graphs-and-syncs-triton": pytest("triton", "tests/gpu", "not cuda-gpu", cores // 8),
+        "graphs-and-syncs-triton": pytest(
+            "triton", "tests/gpu", "not (cuda-gpu or hybrids)", cores // 8
+        ),
+        "hybrids": pytest("torch", "tests/gpu", "hybrids", cores // 4, 300)._replace(
+            skip_reason=no_gpu
+        ),
         # The CUDA driver compiles their PTX, which takes a while the first time.
         "check-sm80": check("cuda", 150)._replace(
             environment=sm80, needs=[], judges="sm80", skip_reason=no_hopper

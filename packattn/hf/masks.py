@@ -31,6 +31,12 @@ class PackedMask(NotATensor):
     ndim = 4
     reason = "it works on the attention mask itself, outside the attention interface"
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """An inner model that asks for a mask again, as PaliGemma's does, first reads this."""
+        rows, length = self.batch_shape
+        return rows, 1, length, length
+
 
 @model_call.never_compiled
 def make_mask(**request: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, get_args
 from torch.utils.data import IterableDataset, get_worker_info
 
 from packattn.packing import columns
-from packattn.packing.examples import TOKEN_COLUMNS, as_array
+from packattn.packing.examples import TOKEN_COLUMNS, as_array, unbatched
+from packattn.packing.images import IMAGE_COLUMNS
 from packattn.packing.packer import Packer
 from packattn.packing.pieces import Overlong, check_choice, check_integer, check_limits
 
@@ -129,6 +130,7 @@ class PackedStream(IterableDataset[list[Any]]):
 
 
 def _unpadded(example: Any, index: int) -> Any:
+    example = unbatched(example) if isinstance(example, Mapping) else example
     ids = example.get("input_ids") if isinstance(example, Mapping) else example
     if isinstance(ids, str) or not hasattr(ids, "__len__"):
         raise ValueError(f"example {index} must be token ids or have input_ids; tokenise it first")
@@ -159,7 +161,8 @@ def _select(example: Mapping[str, Any], tokens: Any, index: int) -> dict[str, An
     part, length = dict(example), len(example["input_ids"])
     for key, value in example.items():
         known = key in TOKEN_COLUMNS and as_array(value).ndim > 0
-        if key in ("label", "seq_lengths") or not (known or columns.is_numeric_array(value)):
+        is_whole = key in ("label", "seq_lengths") or key in IMAGE_COLUMNS
+        if is_whole or not (known or columns.is_numeric_array(value)):
             continue
         if len(value) == length:
             part[key] = as_array(value)[tokens]

@@ -20,11 +20,11 @@ RAISES = "Raises in its own code"
 UNBUILT = "Not checked: does not run tiny on text alone"
 ROW_HEAD = "Refused: one result for a row"
 REASONS = {
-    "convolution|not plain attention": "recurrent, convolution or sparse layers",
+    "convolution|not plain attention": "sparse attention, or a convolution that is not causal",
     "never calls|mask itself|mask of its own|hand its mask|lays a mask|table of": (
         "its own attention or mask"
     ),
-    "(takes no|ignores) position_ids|place in the row": "positions cannot restart",
+    "(takes no|ignores) position_ids|place in the row|several axes": "positions cannot restart",
     "cross-attention|other tokens|adds or removes": "attends over other tokens",
     "result for each token|result for a row|input must be|last column": "one result for a row",
     "": "another reason",

@@ -1,4 +1,5 @@
 """Every text model class in transformers, built tiny: packed, it must match or be refused.
+So must each image-text type, with images.
 
     python -m tests.hf.sweep [TYPE ...] [--write]
 
@@ -20,7 +21,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_M
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from packattn import tables
-from tests.hf import tiny
+from tests.hf import pictures, tiny
 from tests.hf.judge import CRASHES, MATCHES, ROW_HEAD, UNBUILT, WRONG, judge
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +31,7 @@ NOT_MODELS = re.compile(
     "^[^A-Z]|Process|Tokenizer|Extractor"
 )  # importing these needs more packages
 EXCEPTIONS = "Classes that do not match, of types that do"
+WITH_IMAGES = "Image-text types, with images"
 
 
 def classes_of(model_type):
@@ -98,6 +100,22 @@ def results(by_type):
     return "\n\n".join(parts) + "\n"
 
 
+def image_results(by_type):
+    """A table of the image-text types, by their verdict with images."""
+    types = defaultdict(list)
+    for model_type, (verdict, _) in sorted(by_type.items()):
+        types[verdict].append(model_type)
+    order = sorted(types, key=lambda verdict: (verdict == pictures.NO_IMAGES, verdict))
+    rows = [[verdict, str(len(types[verdict])), ", ".join(types[verdict])] for verdict in order]
+    return f"\n### {WITH_IMAGES}\n\n{tables.markdown([['Verdict', 'Count', 'Types'], *rows])}\n"
+
+
+def read_image_results():
+    table = PAGE.read_text().partition(f"### {WITH_IMAGES}\n")[2]
+    rows = re.findall(r"^\| (.*) \| \d+ \| (.*) \|$", table, re.M)
+    return {name: verdict for verdict, names in rows for name in names.split(", ")}
+
+
 def in_columns(names, columns=3):
     """In order down each column, as `ls` prints them."""
     height = -(-len(names) // columns)
@@ -110,12 +128,12 @@ def read_page():
     return defaultdict(list, {verdict: sorted(names.split()) for verdict, names in lists})
 
 
-def write(by_type):
+def write(by_type, with_images):
     matches = [name for name, verdicts in by_type.items() if verdict_on_type(verdicts) == MATCHES]
     comment = LISTING.read_text().splitlines()[0]
     LISTING.write_text("\n".join([comment, *matches, ""]))
     prose = PAGE.read_text().partition("| With transformers ")[0]
-    PAGE.write_text(prose + results(by_type))
+    PAGE.write_text(prose + results(by_type) + image_results(with_images))
 
 
 def main():
@@ -127,16 +145,20 @@ def main():
         parser.error("--write needs the whole sweep")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    by_type = {}
+    by_type, with_images = {}, {}
     for model_type in arguments.types or sorted(CONFIG_MAPPING_NAMES):
         for name, (verdict, detail) in (verdicts := judge_type(model_type)).items():
             print(model_type, name, verdict, " ".join(detail.split())[:250], sep="\t", flush=True)
         if verdicts:
             by_type[model_type] = verdicts
+        if model_type in pictures.TYPES:
+            verdict, detail = with_images[model_type] = pictures.judge_type(model_type)
+            print(model_type, "images", verdict, " ".join(detail.split())[:250], sep="\t")
     counts = Counter(verdict for verdicts in by_type.values() for verdict, _ in verdicts.values())
+    counts.update(verdict for verdict, _ in with_images.values())
     print(dict(counts))
     if arguments.write:
-        write(by_type)
+        write(by_type, with_images)
     return int(any(fault in counts for fault in FAULTS))
 
 

@@ -56,9 +56,11 @@ def test_calls(arguments, reason):
     assert torch.equal(model(IDS).logits, before)
 
 
-@pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function", "block_sequence_ids"])
+@pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function"])
 def test_a_mask_overlay(overlay, monkeypatch):
-    value = torch.zeros_like(IDS) if "ids" in overlay else lambda b, h, q, k: k % 2 == 0
+    def value(b, h, q, k):
+        return k % 2 == 0
+
     monkeypatch.setattr(
         transformers.models.llama.modeling_llama,
         "create_causal_mask",

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from packattn.hf import heads, positions
-from tests.hf import judge, sweep
+from tests.hf import judge, pictures, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PAGE = sweep.read_page()
@@ -19,9 +19,19 @@ def test_no_class_is_silently_wrong_or_crashes(name):
         assert name in PAGE[sweep.verdict_on_type(verdicts)], verdicts
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "listed"), sweep.read_image_results().items())
+def test_no_type_is_silently_wrong_with_images(name, listed):
+    verdict, detail = pictures.judge_type(name)
+    assert verdict not in sweep.FAULTS, detail
+    if f"With transformers {transformers.__version__} " in sweep.PAGE.read_text():
+        assert verdict == listed, detail
+
+
 def test_the_page_lists_the_types_that_give_no_warning():
     assert PAGE[judge.MATCHES] == sweep.LISTING.read_text().splitlines()[1:]
     assert not any(PAGE[fault] for fault in sweep.FAULTS)
+    assert not {*sweep.read_image_results().values()} & {*sweep.FAULTS}
 
 
 @pytest.mark.parametrize(

@@ -26,17 +26,15 @@ def offsets(trainer):
 
 
 @containers
-def test_images_are_refused_by_name(container):
-    model = tiny.build_class(
-        transformers.Qwen2_5_VLForConditionalGeneration, tiny.whole_config("qwen2_5_vl"), "packattn"
-    )
-    image = {"pixel_values": [[0.5] * 12] * 4, "image_grid_thw": [[1, 2, 2]]}
-    data = container([EXAMPLES[0] | dict.fromkeys(image), EXAMPLES[1] | image])
+def test_an_input_that_cannot_be_packed_is_refused_by_name(container):
+    model = tiny.model("qwen2_audio", kind="Seq2SeqLM")
+    sound = {"input_features": [[0.5] * 12] * 4, "feature_attention_mask": [1] * 12}
+    data = container([EXAMPLES[0] | dict.fromkeys(sound), EXAMPLES[1] | sound])
     trainer = packed(model, data, eval_dataset=data)
     for run in trainer.train, trainer.evaluate:
-        with pytest.raises(ValueError, match="has image_grid_thw, pixel_values"):
+        with pytest.raises(ValueError, match="has feature_attention_mask, input_features"):
             run()
-    assert packed(model, data, ignore_columns=list(image)).train().global_step == 1
+    assert packed(model, data, ignore_columns=list(sound)).train().global_step == 1
 
 
 @containers

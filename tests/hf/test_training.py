@@ -1,6 +1,7 @@
 """Training on packs must follow training on the same documents, padded, with "eager"."""
 
 import json
+import re
 
 import datasets
 import pytest
@@ -10,7 +11,7 @@ from peft import LoraConfig
 from torch.nn.utils.rnn import pad_sequence
 from trl import SFTConfig, SFTTrainer
 
-from examples import sft
+from examples import hybrid, images, sft
 from packattn.cli import main
 from packattn.hf import PackedTrainer
 from packattn.packing import Collator, PackedBatchSampler, StepLoss
@@ -176,6 +177,20 @@ def test_packed_trainer_ignores_no_option():
         PackedTrainer(tiny.model("llama"), data_collator=Collator(), capacity=8)
     with pytest.raises(ValueError, match="longer than the capacity"):
         packed_trainer([{"input_ids": [5] * 31}]).train()
+
+
+def test_the_example_of_a_hybrid(capsys):
+    hybrid.main(["--steps", "6"])
+    output = capsys.readouterr().out
+    assert "other documents change nothing" in output
+    first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", output))
+    assert last < first
+
+
+def test_the_example_with_images(capsys):
+    images.main([])
+    output = capsys.readouterr().out
+    assert all(f"A {name} picture of a new size: {name}\n" in output for name in images.COLOURS)
 
 
 def test_the_example(capsys):

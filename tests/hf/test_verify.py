@@ -11,7 +11,6 @@ from torch.distributed.fsdp import fully_shard
 
 import packattn
 from packattn.cli import COMMANDS, main
-from packattn.hf import UnsupportedError
 from packattn.packing import Collator
 from tests.hf import tiny
 
@@ -198,10 +197,8 @@ def test_images_that_are_dropped_or_misplaced():
     model = qwen2_vl("packattn")
     examples = with_images(model)
     assert "random tokens, with no images" in str(packattn.verify(model))
-    with pytest.raises(UnsupportedError, match="several axes"):
-        packattn.verify(model, examples=examples)
-    with pytest.raises(ValueError, match="pixel_values"):
-        packattn.verify(model, examples=examples, collate=Collator())
+    assert packattn.verify(model, examples=examples)
+    assert packattn.verify(model, examples=examples, collate=Collator())
 
     flatten = transformers.DataCollatorWithFlattening()
     report = packattn.verify(model, examples=examples, collate=flatten)

@@ -14,10 +14,8 @@ IDS = {"input_ids": [5, 6, 7]}
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("pixel_values", torch.zeros(4, 3)),
-        ("pixel_values_videos", np.zeros((4, 3))),
-        ("image_grid_thw", [[1, 2, 2]]),
-        ("mm_token_type_ids", [0, 1, 0]),
+        ("pixel_values_local", torch.zeros(4, 3)),
+        ("aspect_ratio_mask", np.zeros((4, 3))),
         ("input_features", [[0.5]]),
         ("inputs_embeds", torch.zeros(3, 8)),
         ("bbox", [[0, 0, 1, 1]] * 3),

@@ -86,8 +86,8 @@ def test_padding_takes_no_room():
 def test_images_reach_the_collator_and_are_never_cut_from_their_tokens():
     example = {"input_ids": [1, 2, 3], "pixel_values": [[0.5]]}
     (pack,) = PackedStream([example], 4)
-    with pytest.raises(ValueError, match="has pixel_values"):
-        Collator()(pack)
+    assert Collator()(pack)["pixel_values"].tolist() == [[0.5]]
+    assert len(list(PackedStream([example | {"input_ids": [[1, 2, 3]]}] * 2, 4))) == 2
     with pytest.raises(ValueError, match="would not cut its pixel_values"):
         list(PackedStream([example], 2, overlong="split"))
 

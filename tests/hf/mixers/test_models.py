@@ -159,7 +159,8 @@ def test_compiled():
 
 
 def test_verify_agrees():
-    assert packattn.verify(hybrids.model("qwen3_5_text")).passed
+    report = packattn.verify(hybrids.model("qwen3_5_text"))
+    assert report, str(report)
 
 
 def test_a_packed_batch_has_no_cache():

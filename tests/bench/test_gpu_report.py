@@ -238,7 +238,8 @@ def test_a_machine_skips_only_the_stages_that_it_cannot_run():
     assert skipped("sm_90") == set()
     assert skipped("sm_80") == skipped("sm_100") == hopper
     assert skipped("sm_75") == skipped("gfx942") == cuda
-    assert skipped(None) == {"tune", *cuda, *(name for name in names if name.endswith("-triton"))}
+    triton = {name for name in names if name.endswith("-triton")}
+    assert skipped(None) == {"tune", "hybrids", *cuda, *triton}
 
 
 @pytest.mark.parametrize("module", [bench, check, tune])

@@ -235,6 +235,11 @@ MODULE_CALL = "_call_impl"
 REPLICATE: str = lookup("nn.Module._replicate_for_data_parallel").__name__
 
 
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """`Module.compile` keeps the `MODULE_CALL` that the module had at that time."""
+    return module._compiled_call_impl is not None
+
+
 def check_module_call() -> None:
     overridden = type("Trial", (nn.Identity,), {MODULE_CALL: lambda *_: "overridden"})
     if overridden()("not overridden") != "overridden":

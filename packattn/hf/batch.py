@@ -8,18 +8,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from packattn import tree
 from packattn.hf.refusals import refuse
 from packattn.layout import Layout, build_layout, segments_of
 from packattn.offsets import check_offsets, require
 from packattn.parallel import SplitLayout
+
+TokenPath: TypeAlias = NDArray[Any]  # a document's tokens, as indices into the flattened batch
 
 # How transformers' collators give the boundaries to kernels.
 VARLEN_KEYWORDS = "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
@@ -116,6 +122,27 @@ class BatchDocuments(NamedTuple):
     def number(self, rows: int, length: int) -> int:
         """How many documents there are. It syncs."""
         return int(self._starts(rows, length).sum())
+
+    def has_bidirectional_segments(self) -> bool:
+        """For a tree, it syncs."""
+        table = segments_of(self.whole_layout).tree
+        return table is not None and bool(table[:, tree.BIDIRECTIONAL].any())
+
+    def paths(self) -> list[TokenPath]:
+        """The documents that have tokens. In a tree, each path to a leaf is one. It syncs."""
+        layout = self.whole_layout.to("cpu")
+        cu_seqlens, table = segments_of(layout).cu_seqlens, segments_of(layout).tree
+        spans = zip(cu_seqlens.tolist(), layout.lengths.tolist(), strict=False)
+        paths = [np.arange(start, start + length) for start, length in spans]
+        if table is not None:
+            for segment, parent in enumerate(table[:-1, tree.PARENT].tolist()):
+                if parent >= 0:
+                    paths[segment] = np.concatenate([paths[parent], paths[segment]])
+            paths = list(itertools.compress(paths, tree.is_leaf(table).tolist()))
+        if self.real_indices is not None:
+            real = self.real_indices.cpu().numpy()
+            paths = [real[path] for path in paths]
+        return [path for path in paths if len(path)]
 
     def _starts(self, rows: int, length: int) -> Tensor:
         return self.real_tokens(rows, length) & (self.position_ids(rows, length) == 0)

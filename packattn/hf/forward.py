@@ -217,7 +217,7 @@ def _as_if_alone(call: ModelCall, arguments: ModelArguments) -> dict[str, Tensor
         changes |= heads.labels_as_if_alone(model, arguments, documents, shape)
         _check_unseen_heads(model, documents, shape)
     changes |= heads.choice_tokens(model, arguments, documents, shape)
-    placed = grids.as_if_alone(model, arguments, documents, shape) if documents.packed else None
+    placed = grids.as_if_alone(model, arguments, documents, shape)
     changes |= placed or positions.as_if_alone(model, arguments, documents, shape)
     if not batch.accepts(model.__class__, "attention_mask"):
         changes.pop("attention_mask", None)
@@ -256,8 +256,7 @@ def finish(call: ModelCall) -> None:
     if packed and mixers.kinds and not call.mixed:
         raise refuse(
             call.model,
-            "its recurrent or convolution layers were run around packattn, as when each is "
-            "compiled by itself. Compile the model, or its decoder layers",
+            "its recurrent or convolution layers were run around packattn, by their forward",
         )
 
 

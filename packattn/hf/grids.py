@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packattn.hf import positions
+from packattn.hf import cache, positions
 from packattn.hf.batch import BatchDocuments
-from packattn.hf.mixers import batches
 from packattn.hf.refusals import refuse
 
 # With only these tensors, such a model counts along all its axes.
@@ -23,36 +22,79 @@ _TEXT_INPUTS = frozenset(
         *("max_length_k", "shift_labels", "targets_in_document", "num_items_in_batch"),
     }
 )
-# These have an entry for each image or video, in the order of their tokens, and none for a row.
-_GRIDS = "image_grid_thw", "video_grid_thw", "second_per_grid_ts"
+# These have an entry for each image or video. With each: its grids, and the type of its tokens.
+_GRIDS = {
+    "image_grid_thw": ("image_grid_thw", 1),
+    "video_grid_thw": ("video_grid_thw", 2),
+    "second_per_grid_ts": ("video_grid_thw", 2),
+}
 _PIXELS = "pixel_values", "pixel_values_videos", "mm_encoder_outputs"
 
 
 def as_if_alone(
     model: Any, arguments: Mapping[str, Any], documents: BatchDocuments, shape: tuple[int, int]
 ) -> dict[str, Tensor] | None:
-    """For a packed call: the arguments to replace, or None if no token lies on a grid."""
-    if not (media := _unplaced_media(model, arguments)):
+    """The arguments to replace, or None if no token needs a place on a grid."""
+    # A flattening collator gives positions, no mask and no cache, also for a batch of one document.
+    flattened = arguments.get("position_ids") is not None and not cache.is_given(arguments)
+    flattened &= arguments.get("attention_mask") is None or arguments.get("seq_idx") is not None
+    if not (documents.packed or flattened) or not (media := _unplaced_media(model, arguments)):
         return None
     owner = _owner_of_method(model)
     if owner is None or not _can_place(media, arguments, documents, shape):
+        if not documents.packed:
+            return None
         refuse_unplaced(model, arguments, documents, shape)
         return {"attention_mask": documents.real_tokens(*shape).long()}  # the model places each row
     if arguments.get("mm_token_type_ids") is None:
         raise refuse(model, f"{media[0]} needs mm_token_type_ids, which the processor returns")
 
-    # The model's method places each row by itself, so each document gets a row.
-    paths, ids = batches.paths_of(documents), arguments["input_ids"]
-    rows = batches.padded(paths, shape, ids.device)
-    lengths = torch.tensor([len(path) for path in paths], device=ids.device)
-    real = torch.arange(rows.shapes[0][1], device=ids.device) < lengths[:, None]
-    placed, _ = owner.get_rope_index(
-        input_ids=rows.gather(ids)[0],
-        mm_token_type_ids=rows.gather(arguments["mm_token_type_ids"])[0],
-        attention_mask=real.long(),
-        **{name: arguments[name] for name in _GRIDS if name in media},
-    )
-    return {"position_ids": rows.scatter([placed.movedim(0, -1)]).movedim(-1, 0)}
+    return {"position_ids": _place(model, owner, arguments, documents, shape)}
+
+
+def _place(
+    model: Any,
+    owner: Any,
+    arguments: Mapping[str, Any],
+    documents: BatchDocuments,
+    shape: tuple[int, int],
+) -> Tensor:
+    """`[axes, rows, length]`, worked out on the host, where the method's loops do not sync.
+
+    It gets one document at a time, because HunYuan-VL's numbers the images through a whole batch.
+    """
+    counted = documents.position_ids(*shape)
+    ids, types = (arguments[x].cpu().flatten() for x in ("input_ids", "mm_token_type_ids"))
+    paths = [torch.from_numpy(path) for path in documents.paths()]
+    document = torch.full_like(ids, -1)
+    for number, path in enumerate(paths):
+        document[path] = number
+    given = {x: torch.as_tensor(arguments[x]).cpu() for x in _GRIDS if arguments.get(x) is not None}
+    owners = {}
+    for name, (grids, modality) in _GRIDS.items():
+        if name in given:
+            owners[name] = _documents_of(model, given[grids], document, types == modality)
+
+    placed = None
+    for number, path in enumerate(paths):
+        if own := {x: given[x][at] for x in given if (at := owners[x] == number).any()}:
+            inputs = {"input_ids": ids[path][None], "mm_token_type_ids": types[path][None]}
+            axes = owner.get_rope_index(**inputs, **own)[0][:, 0]
+            placed = counted.cpu().flatten().repeat(len(axes), 1) if placed is None else placed
+            placed[:, path] = axes.to(placed.dtype)
+    return counted if placed is None else placed.view(-1, *shape).to(counted.device)
+
+
+def _documents_of(model: Any, grids: Tensor, document: Tensor, is_media: Tensor) -> Tensor:
+    """For each grid. It has one run of tokens, or in some models one for each frame."""
+    keys = torch.stack([document, is_media]).unique_consecutive(dim=1)
+    runs: Tensor = keys[0, keys[1] == 1]
+    frames = grids[:, 0]
+    if len(runs) == len(grids):
+        return runs
+    if len(runs) == frames.sum():
+        return runs[frames.cumsum(0) - frames]
+    raise refuse(model, f"mm_token_type_ids has {len(runs)} runs of tokens for {len(grids)} grids")
 
 
 def refuse_unplaced(

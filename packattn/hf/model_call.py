@@ -48,7 +48,7 @@ class ModelCall:
     reopened: bool = False
     attended: bool = False
     mixed: bool = False  # a mixer has been given one document at a time, or their boundaries
-    mixer_batches: dict[tuple[torch.device, bool], MixerBatches] = field(default_factory=dict)
+    mixer_batches: dict[tuple[str, torch.device], MixerBatches] = field(default_factory=dict)
     finished: bool = False  # `forward` has returned, though the model's forward hooks may still run
 
     def covers(self, config: Any) -> bool:

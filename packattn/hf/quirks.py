@@ -64,7 +64,7 @@ def check_layers(model: Any) -> None:
 def _mixes_tokens(name: str, module: nn.Module, mixers: Collection[str]) -> bool:
     if isinstance(module, nn.Conv1d):
         return module.kernel_size[0] > 1
-    if isinstance(module, nn.RNNBase):
+    if isinstance(module, nn.RNNBase) or any(map(layers.is_mixer_class, type(module).__mro__)):
         return True
     if not _TOKEN_MIXERS.search(type(module).__name__):
         return False

@@ -117,7 +117,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         overlong: Any = "truncate" if self._overlong == "truncate" else "error"
         collate = partial(reader.collate_packed, capacity=self._capacity, overlong=overlong)
         if args.world_size > 1:
-            stand_in = reader.first_with_images(dataset, lengths, self._capacity)
+            stand_in = reader.shortest_with_images(dataset, lengths, self._capacity)
             collate = partial(collate, stand_in=stand_in)
         workers = args.dataloader_num_workers
         loader = PackedLoader(

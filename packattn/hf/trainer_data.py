@@ -60,12 +60,13 @@ class ExampleReader:
             return lengths
         return [len(self.read(dataset, index).ids) for index in range(len(dataset))]
 
-    def first_with_images(self, dataset: Any, lengths: Any, capacity: int) -> Any:
-        """The first example that has images and fits a pack, or None."""
+    def shortest_with_images(self, dataset: Any, lengths: Any, capacity: int) -> Any:
+        """The shortest example that has images, if it fits a pack. Or else None."""
         shown = _arrow_columns(dataset)
         if self._images is None or (shown and shown.isdisjoint(IMAGE_COLUMNS & self.carried)):
             return None
-        fitting = np.flatnonzero(np.asarray(lengths) <= capacity).tolist()
+        order = np.argsort(lengths, kind="stable")
+        fitting = order[np.asarray(lengths)[order] <= capacity].tolist()
         rows = (self._select(dataset[index], f"example {index}") for index in fitting)
         return next(filter(has_images, rows), None)
 
@@ -82,6 +83,8 @@ class ExampleReader:
         """
         rows = [self._select(row, f"example {index}") for index, row in enumerate(examples)]
         if overlong == "truncate":
+            if self._images:
+                self._images.refuse_cuts(rows, capacity)
             rows = [_truncate_pack(row, capacity) for row in rows]
         collate = Collator(capacity, overlong=overlong, targets="next_token")
         if stand_in is not None and not any(map(has_images, rows)):

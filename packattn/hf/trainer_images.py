@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from packattn.packing.examples import IGNORE, as_array
-from packattn.packing.images import has_images
+from packattn.packing.examples import IGNORE, Example, as_array
+from packattn.packing.images import cut_image, has_images
 
 _PLACEHOLDERS = "image_token_id", "video_token_id"
 # The token type of text that is attended causally, where that is not 0.
@@ -26,14 +26,19 @@ class ImageRules:
         self._ignores_images = ignores_images
 
     def complete(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Keeps the tokens that hold an image's place out of the default labels."""
+        """Keeps an image's tokens, and a bidirectional prefix, out of the default labels."""
         ids = as_array(row["input_ids"])
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             return row  # `Example` names the fault
         is_placeholder = np.isin(ids, self._placeholders)
         if has_images(row):
             if row.get("labels") is None:
-                return row | {"labels": np.where(is_placeholder, IGNORE, ids)}
+                hidden = is_placeholder
+                if (
+                    self._text_type and row.get("token_type_ids") is not None
+                ):  # a prefix sees itself
+                    hidden = hidden | (as_array(row["token_type_ids"]) != self._text_type)
+                return row | {"labels": np.where(hidden, IGNORE, ids)}
         elif is_placeholder.any() and not self._ignores_images:
             warnings.warn(
                 "an example has the tokens of an image but no pixel_values, so the model trains "
@@ -42,11 +47,17 @@ class ImageRules:
             )
         return row
 
+    def refuse_cuts(self, rows: list[Any], capacity: int) -> None:
+        """For rows that are to be truncated. They may have no `mm_token_type_ids`."""
+        for row in filter(has_images, rows):
+            if np.isin(Example(row, "an example").ids[capacity:], self._placeholders).any():
+                raise cut_image("an example", capacity)
+
     def with_token_types(self, rows: list[Any]) -> list[Any]:
-        """Text that came from the tokenizer has none, and may share a batch with images."""
-        if self._text_type is None or not any(map(has_images, rows)):
+        """Text from the tokenizer has none, but may share a batch with the processor's."""
+        if self._text_type is None:
             return rows
-        mappings = (row if isinstance(row, Mapping) else {"input_ids": row} for row in rows)
+        mappings = [row if isinstance(row, Mapping) else {"input_ids": row} for row in rows]
         return [
             row
             if has_images(row) or row.get("token_type_ids") is not None

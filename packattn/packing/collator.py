@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from packattn.packing import columns
 from packattn.packing.examples import IGNORE, Example, positions_of, unbatched
-from packattn.packing.images import IMAGE_INPUTS, join_images, read_images
+from packattn.packing.images import IMAGE_INPUTS, cut_image, join_images, read_images
 from packattn.packing.packer import next_fit
 from packattn.packing.pieces import MAX_CAPACITY, check_choice, check_integer
 from packattn.packing.planning.plan import Limits
@@ -143,10 +143,7 @@ class Collator:
                 f"{self._capacity}. Raise that, or give single documents and overlong='truncate'"
             )
         if example.modalities is not None and example.modalities[self._capacity :].any():
-            raise ValueError(
-                f"truncating {name} to {self._capacity} tokens would cut off an image's tokens. "
-                "Raise the capacity, or drop the example"
-            )
+            raise cut_image(name, self._capacity)
         targets = example.labels[1:] != IGNORE
         if example.label is None and targets.any() and not targets[: self._capacity - 1].any():
             warnings.warn(

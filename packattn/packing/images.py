@@ -40,8 +40,8 @@ def has_images(row: Any) -> bool:
 def read_images(row: Mapping[str, Any], name: str) -> dict[str, Tensor]:
     """The columns that hold something. A text row of a data set with images has none."""
     images = {key: _as_tensor(row[key], f"{name}: {key}") for key in _AXES if _holds(row, key)}
-    if images.keys() == {"pixel_values"} and images["pixel_values"].ndim == 3:
-        return {"pixel_values": images["pixel_values"][None]}  # [channels, height, width]
+    if images.keys() == {"pixel_values"} and images["pixel_values"].shape[:-2] == (3,):
+        return {"pixel_values": images["pixel_values"][None]}  # it is [channels, height, width]
     return {key: x[None] if x.ndim < _AXES[key] else x for key, x in images.items()}
 
 
@@ -62,6 +62,13 @@ def join_images(examples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         largest = [max(sizes) for sizes in zip(*shapes.values(), strict=True)]
         joined[key] = torch.cat([_padded(part, largest) for part in parts.values()])
     return joined
+
+
+def cut_image(name: str, capacity: int) -> ValueError:
+    return ValueError(
+        f"truncating {name} to {capacity} tokens would cut off an image's tokens. Raise the "
+        "capacity, or drop such examples"
+    )
 
 
 def _holds(row: Mapping[str, Any], key: str) -> bool:

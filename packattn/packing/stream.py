@@ -148,7 +148,7 @@ def _cut(example: Any, start: int, stop: int, index: int) -> Any:
     if inputs := columns.model_inputs(example):
         raise ValueError(
             f"example {index} is over the capacity, and cutting it would not cut its "
-            f"{', '.join(sorted(inputs))} to match. Remove that, or set overlong to 'drop'"
+            f"{', '.join(sorted(inputs))} to match. Raise the capacity, or set overlong to 'drop'"
         )
     part = _select(example, slice(start, stop), index)
     if part.get("position_ids") is not None:

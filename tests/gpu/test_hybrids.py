@@ -1,10 +1,12 @@
 """The hand-over of boundaries to the real flash-linear-attention, causal-conv1d and mamba-ssm."""
 
+import numpy as np
 import pytest
 import torch
 
 from packattn.hf import implementation
-from packattn.hf.mixers import batches, kernels, layers
+from packattn.hf.batch import BatchDocuments
+from packattn.hf.mixers import kernels, layers
 from packattn.packing import Collator
 from tests.hf import tiny
 from tests.hf.mixers import hybrids
@@ -56,8 +58,8 @@ def test_logits_and_gradients(models, monkeypatch):
     logits, expected = packed_logits(model), logits_alone(eager)
     error = relative_error(logits, expected)
     with monkeypatch.context() as patch:  # the planted leak: one document of all the tokens
-        paths = batches.paths_of
-        patch.setattr(batches, "paths_of", lambda x: [batches.np.concatenate(paths(x))])
+        paths = BatchDocuments.paths
+        patch.setattr(BatchDocuments, "paths", lambda x: [np.concatenate(paths(x))])
         leak = relative_error(packed_logits(model), expected)
     print(f"logits off by {error:.1e}, and by {leak:.1e} with a leak")
     assert error < TOLERANCE < leak / 10

@@ -20,14 +20,23 @@ _SIZES = {
     "mm_tokens_per_image": 4,
     "deepstack_visual_indexes": [0],
     "image_grid_pinpoints": [[56, 56]],
-    "vision_feature_layers": [-1, -2],
     "projector_patch_to_query_dict": {16: 4},
     "alignment_intermediate_size": 48,
     "vision_output_dim": 32,
     "projector_input_dim": 32,
     "projector_output_dim": 32,
 }
-_SPECIAL = {"gemma4": {"vision_config": {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 8}}}
+_SPECIAL = {
+    "gemma4": {"vision_config": {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 8}},
+    "gemma4_text": {"use_bidirectional_attention": "vision"},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 32, "output_proj_dims": 32}},
+    "gemma4_unified_text": {"sliding_window": 64},
+    "hunyuan_vl_text": {"rope_parameters": {"rope_type": "default", "mrope_section": [1] * 4}},
+    "kimi_k25": {"projection_hidden_size": 32},
+    "llama4_vision_model": {"intermediate_size": 128},
+    "muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 32},
+    "vipllava": {"vision_feature_layers": [-1, -2]},
+}
 
 
 def model_class(model_type):
@@ -45,10 +54,8 @@ def _for_images(default):
     special = [name for name in known if _SPECIAL_ID.fullmatch(name)]
     values |= {x: IMAGE if _IMAGE_ID.match(x) else IMAGE + 1 + i for i, x in enumerate(special)}
     if "image_size" in known and known.get("patch_size"):
-        side = 4 * _first(known["patch_size"])
+        side, values["patch_size"] = 4 * _first(known["patch_size"]), known["patch_size"]
         values["image_size"] = side if isinstance(known["image_size"], int) else [side, side]
-    if default.model_type == "gemma4_text":
-        values["use_bidirectional_attention"] = "vision"
     return values | _SPECIAL.get(default.model_type, {})
 
 
@@ -119,6 +126,10 @@ def _candidates(model, width):
         for sizes in {}, {"image_sizes": torch.tensor([[side, side]])}:
             for crops in [], [1], [2]:
                 yield {"pixel_values": torch.randn(1, *crops, 3, side, side)} | sizes
+        yield {"pixel_values": torch.randn(1, 4, 3 * patch**2)}
+        yield {"pixel_values": torch.randn(1, 2, patch, patch, 3)}
+        tiles = {"pixel_attention_mask": torch.ones(1, 2, dtype=torch.bool)}
+        yield {"pixel_values": torch.randn(1, 2, 3, side, side)} | tiles
 
 
 def _example(model, parts):

@@ -25,7 +25,7 @@ def padded(model, rows):
     return ExampleReader(model, ["labels"], frozenset(), True).collate_padded(rows)
 
 
-@pytest.mark.parametrize("name", [*TYPES, "qwen3_5"])
+@pytest.mark.parametrize("name", [*TYPES, "qwen3_5", "hunyuan_vl"])
 def test_logits_loss_and_gradients_with_and_without_checkpointing(name):
     (model, eager), rows = pictures.pair(name), examples(name)
     pictures.check(model, eager, rows, Collator()(rows))
@@ -76,6 +76,14 @@ def test_each_way_to_give_boundaries_also_under_peft(name, way):
     batch = Collator()(rows) | {"layout": Layout.from_lengths(len(x["input_ids"]) for x in rows)}
     others = {"position_ids", "seq_idx", "layout", "cu_seq_lens_q", "cu_seq_lens_k"} - {way}
     pictures.check(model, eager, rows, {key: batch[key] for key in batch.keys() - others})
+
+
+@pytest.mark.parametrize("more", [(), ("seq_idx",)])
+def test_a_flattened_batch_of_one_example(more):
+    rows = examples("qwen2_vl")[2:3]
+    batch = Collator()(rows)
+    kept = {key: batch[key] for key in (*rows[0], "position_ids", *more)}
+    pictures.check(*pictures.pair("qwen2_vl"), rows, kept)
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "gemma3"])

@@ -4,6 +4,7 @@ import datasets
 import pytest
 import torch
 
+from packattn.hf.trainer_data import ExampleReader
 from tests.hf import pictures
 from tests.hf.test_images import examples
 from tests.hf.trainers import (
@@ -49,6 +50,32 @@ def test_paligemmas_text_with_no_token_types_is_causal():
     text = {"input_ids": rows[3]["input_ids"], "labels": rows[3]["input_ids"]}
     expected = after_a_step(eager, loss_alone(eager, [rows[0], text]))
     torch.testing.assert_close(trained(packed(model, [rows[0], text], capacity=48)), expected)
+
+
+def test_text_from_the_processor_and_from_the_tokenizer_in_a_batch_with_no_image():
+    (model, eager), text = pictures.pair("gemma3"), examples("gemma3")[3]
+    data = [text, {"input_ids": text["input_ids"]}]
+    expected = after_a_step(eager, loss_alone(eager, [text]))
+    torch.testing.assert_close(trained(packed(model, data)), expected)
+
+
+def test_paligemmas_prefix_is_no_target_by_default():
+    row = examples("paligemma")[0]
+    (batch,) = packed(pictures.pair("paligemma")[0], [as_processed(row)]).get_train_dataloader()
+    assert torch.equal(batch["labels"][0], row["labels"])
+
+
+def test_truncation_inside_an_image():
+    model, rows = pictures.pair("gemma3")[0], examples("gemma3")[:1]
+    with pytest.raises(ValueError, match="would cut off an image's tokens"):
+        packed(model, rows, capacity=5, overlong="truncate").train()
+
+
+def test_the_filler_batch_of_a_rank_runs_the_tower():
+    model, stand_in = pictures.pair("qwen2_vl")[0], examples("qwen2_vl")[-1]
+    reader = ExampleReader(model, ["labels"], frozenset(), True)
+    model(**reader.collate_packed([], 64, "error", stand_in)).loss.backward()
+    assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
 def on_the_fly(lengths):

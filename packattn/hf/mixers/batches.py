@@ -12,19 +12,14 @@ In a tree, each path from a root to a leaf is a document, so a shared prefix is 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from packattn import tree
-from packattn.hf.batch import BatchDocuments
-from packattn.layout import segments_of
-
-Path: TypeAlias = NDArray[Any]  # a document's tokens, as indices into the flattened batch
+from packattn.hf.batch import TokenPath
 
 # The padding that costs about as much as one more call of a mixer.
 _CPU_PADDING, _GPU_PADDING = 64, 2048
@@ -48,34 +43,14 @@ class MixerBatches(NamedTuple):
         """To `[rows, length, ...]`, with zeros at padding."""
         zeros = parts[0].new_zeros(1, *parts[0].shape[2:])
         flat = torch.cat([*(part.flatten(0, 1) for part in parts), zeros])
-        return flat.index_select(0, self.places.flatten().to(flat.device)).unflatten(
-            0, self.places.shape
-        )
+        places = self.places.to(flat.device)
+        return flat.index_select(0, places.flatten()).view(*places.shape, *flat.shape[1:])
 
 
-def paths_of(documents: BatchDocuments) -> list[Path]:
-    """It syncs. A batch with no real token gets one, so that every parameter has a gradient."""
-    layout = documents.whole_layout.to("cpu")
-    cu_seqlens, table = segments_of(layout).cu_seqlens, segments_of(layout).tree
-    spans = zip(cu_seqlens.tolist(), layout.lengths.tolist(), strict=False)
-    paths = [np.arange(start, start + length) for start, length in spans]
-    if table is not None:
-        for segment, parent in enumerate(table[:-1, tree.PARENT].tolist()):
-            if parent >= 0:
-                paths[segment] = np.concatenate([paths[parent], paths[segment]])
-        paths = [
-            path for path, leaf in zip(paths, tree.is_leaf(table).tolist(), strict=True) if leaf
-        ]
-    if documents.real_indices is not None:
-        real = documents.real_indices.cpu().numpy()
-        paths = [real[path] for path in paths]
-    return [path for path in paths if len(path)] or [np.zeros(1, int)]
-
-
-def by_length(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:
+def by_length(paths: list[TokenPath], shape: tuple[int, int], device: torch.device) -> MixerBatches:
     """Longest first. A batch takes documents until its padding would cost more than a call."""
     allowed = _CPU_PADDING if device.type == "cpu" else _GPU_PADDING
-    batches: list[list[Path]] = []
+    batches: list[list[TokenPath]] = []
     padding = 0
     for path in sorted(paths, key=len, reverse=True):
         padding += len(batches[-1][0]) - len(path) if batches else 0
@@ -87,16 +62,20 @@ def by_length(paths: list[Path], shape: tuple[int, int], device: torch.device) -
     return _build([(len(batch), len(batch[0])) for batch in batches], rows, shape, device)
 
 
-def padded(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:
-    """One batch, with the documents in their order."""
+def padded(paths: list[TokenPath], shape: tuple[int, int], device: torch.device) -> MixerBatches:
+    """One batch, however much padding that takes."""
     longest = max(map(len, paths))
     return _build([(len(paths), longest)], [(path, longest) for path in paths], shape, device)
 
 
-def end_to_end(paths: list[Path], shape: tuple[int, int], device: torch.device) -> MixerBatches:
+def end_to_end(
+    paths: list[TokenPath], shape: tuple[int, int], device: torch.device
+) -> MixerBatches:
     """One row with no padding and no empty document, which is what the varlen kernels take."""
     lengths = torch.tensor([len(path) for path in paths], device="cpu")
     flat = _build([(1, int(lengths.sum()))], [(path, len(path)) for path in paths], shape, device)
+    if len(paths) == 1:  # one token has no strides to show causal-conv1d that its channels are last
+        return flat
     return flat._replace(
         cu_seqlens=F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32),
         seq_idx=torch.repeat_interleave(lengths)[None].to(device, torch.int32),
@@ -105,7 +84,7 @@ def end_to_end(paths: list[Path], shape: tuple[int, int], device: torch.device) 
 
 def _build(
     shapes: list[tuple[int, int]],
-    padded_paths: list[tuple[Path, int]],
+    padded_paths: list[tuple[TokenPath, int]],
     shape: tuple[int, int],
     device: torch.device,
 ) -> MixerBatches:

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -31,15 +32,22 @@ from packattn.hf.refusals import refuse
 _CONFIG = "_packattn_config"  # on each mixer: the config whose attention it follows
 _MASKS = "attention_mask", "conv_mask"
 _PAIRS = ("relative_distance",)  # [length, length], and the same for every row
+_FORMS = {
+    "end_to_end": batches.end_to_end,
+    "by_length": batches.by_length,
+    "padded": batches.padded,
+}
 
 
 def prepare(model: Any, arguments: Mapping[str, Any], documents: BatchDocuments) -> dict[str, Any]:
     """For a packed call of any model. Returns the arguments to replace."""
-    mixers = layers.mixers_of(model).kinds
-    if not mixers:
+    mixers = layers.mixers_of(model)
+    if not mixers.kinds:
         return {}
     if documents.is_split:
-        raise refuse(model, f"{next(iter(mixers))} needs whole documents, and this pack is split")
+        raise refuse(model, "its recurrent layers need whole documents, and this pack is split")
+    if (mixers.are_all or mixers.include_attention) and documents.has_bidirectional_segments():
+        raise refuse(model, "all its layers are causal, so a segment cannot be bidirectional")
     if cache.is_given(arguments):
         raise refuse(model, "a cache holds one recurrent state for a row, not for each document")
     if arguments.get("use_cache"):
@@ -49,8 +57,10 @@ def prepare(model: Any, arguments: Mapping[str, Any], documents: BatchDocuments)
             stacklevel=2,
         )
     config = model.config.get_text_config()
-    for _, module in layers.text_modules(model):  # each time, since a layer may have been replaced
+    for name, module in layers.text_modules(model):  # each time, as a layer may have been replaced
         if layers.is_mixer(module):
+            if torch_private.is_compiled_in_place(module):
+                raise refuse(model, f"{name} is compiled by itself. Compile the layer around it")
             vars(module)[_CONFIG] = config
             if getattr(kind := layers.kind_of(module), torch_private.MODULE_CALL) is not _call:
                 setattr(kind, torch_private.MODULE_CALL, _call)
@@ -75,15 +85,17 @@ def _run(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return _call_unchanged(mixer, *args, **kwargs)
     model_call.reopen_for_recomputation(call)
     model_call.note_mixer()
-    arguments = ModelArguments(mixer, args, kwargs)
-    hidden = arguments[batch.parameter_names(type(mixer))[0]]
+    kind, arguments = layers.kind_of(mixer), ModelArguments(mixer, args, kwargs)
+    hidden = arguments[batch.parameter_names(kind)[0]]
     if tuple(hidden.shape[:2]) != call.shape:
         raise refuse(mixer, "it is given other tokens than those that the model was given")
 
-    keywords = kernels.boundary_keywords(layers.kind_of(mixer), hidden.device)
+    keywords = kernels.boundary_keywords(kind, hidden.device)
     if "forward" in vars(mixer) or getattr(call.model, "use_kernels", False):
         keywords = frozenset()  # other code runs than that which was read
-    plan = _batches_for(call, hidden.device, end_to_end=bool(keywords))
+    # Each call of a sharded layer gathers its weights, so every rank must make as many.
+    form = "end_to_end" if keywords else "padded" if _is_sharded(mixer) else "by_length"
+    plan = _batches_for(call, form, hidden.device)
     boundaries = {name: plan.seq_idx if name == "seq_idx" else plan.cu_seqlens for name in keywords}
     given = {name: _divide(name, x, plan, hidden.device) for name, x in arguments.items()}
     outputs = []
@@ -94,19 +106,22 @@ def _run(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return _join(outputs, plan)
 
 
-def _batches_for(call: ModelCall, device: torch.device, *, end_to_end: bool) -> MixerBatches:
+def _is_sharded(mixer: nn.Module) -> bool:
+    """Whether it, or a part of it, is a unit of its own for FSDP or DeepSpeed ZeRO-3."""
+    names = (type(module).__name__ for module in mixer.modules())
+    return is_deepspeed_zero3_enabled() or any(
+        x.startswith(("FSDP", "FullySharded")) for x in names
+    )
+
+
+def _batches_for(call: ModelCall, form: str, device: torch.device) -> MixerBatches:
     """The layers of a call share them, and so does its recomputation."""
     assert call.documents is not None
     assert call.shape is not None
-    if (plan := call.mixer_batches.get((device, end_to_end))) is None:
-        paths = batches.paths_of(call.documents)
-        if end_to_end and len(paths) > 1:
-            plan = batches.end_to_end(paths, call.shape, device)
-        elif is_deepspeed_zero3_enabled():  # each call gathers weights, so ranks must make as many
-            plan = batches.padded(paths, call.shape, device)
-        else:
-            plan = batches.by_length(paths, call.shape, device)
-        call.mixer_batches[device, end_to_end] = plan
+    if (plan := call.mixer_batches.get((form, device))) is None:
+        # With no document it runs on one token of padding, so that its parameters get a gradient.
+        paths = call.documents.paths() or [np.zeros(1, int)]
+        plan = call.mixer_batches[form, device] = _FORMS[form](paths, call.shape, device)
     return plan
 
 
@@ -114,6 +129,8 @@ def _divide(name: str, value: Any, plan: MixerBatches, device: torch.device) -> 
     """An argument, as each batch is to get it."""
     rows, length = plan.places.shape
     if isinstance(value, PackedMask):
+        if not value.causal:
+            raise refuse(value.model_name, "its mask is not causal, though its layers are")
         return [_causal_mask(columns, value.window, device) for _, columns in plan.shapes]
     if name in (*_MASKS, *batch.VARLEN_KEYWORDS):  # the padding is now on the right
         return [None] * len(plan.shapes)

@@ -71,11 +71,11 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def is_mixer(module: nn.Module) -> bool:
-    return _is_mixer_class(kind_of(module))
+    return is_mixer_class(kind_of(module))
 
 
 @functools.cache
-def _is_mixer_class(kind: Any) -> bool:
+def is_mixer_class(kind: Any) -> bool:
     return kind.__module__.startswith("transformers.") and bool(_MIXER.search(kind.__name__))
 
 

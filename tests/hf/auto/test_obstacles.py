@@ -219,7 +219,7 @@ def test_adapters_that_go_by_the_row(make_config, reason, keywords):
     ("model_type", "kind", "reason"),
     [
         ("bart", "Seq2SeqLM", "cross-attention"),
-        ("lfm2", "CausalLM", "convolution"),
+        ("deepseek_v32", "CausalLM", "not plain attention"),
         ("mpnet", "", "attention interface"),
         ("bloom", "CausalLM", "no position_ids"),
     ],

@@ -55,7 +55,7 @@ def test_logits_and_gradients_with_and_without_checkpointing(name):
 @every_kind
 def test_a_planted_leak_shows(name, monkeypatch):
     model, eager = hybrids.pair(name)
-    monkeypatch.setattr(batches, "paths_of", lambda _: [torch.arange(sum(LENGTHS)).numpy()])
+    monkeypatch.setattr(BatchDocuments, "paths", lambda _: [torch.arange(sum(LENGTHS)).numpy()])
     with pytest.raises(judge.Mismatch, match=r"error \d\.\de(\+00|-01|-02) in the logits"):
         assert_same(packed(model), hybrids.alone(eager))
 
@@ -189,10 +189,30 @@ def test_a_mixer_of_custom_code_is_refused():
         packed(model)
 
 
+def test_one_mixer_with_a_forward_of_its_own_or_compiled_by_itself_is_refused():
+    model = hybrids.model("rwkv")
+    mixer = model.rwkv.blocks[1].feed_forward
+    kind = type(mixer)
+    mixer.__class__ = type("Logged", (kind,), {"forward": lambda *a, **k: kind.forward(*a, **k)})
+    with pytest.raises(UnsupportedError, match=r"blocks\.1\.feed_forward \(Logged\) carries"):
+        packed(model)
+    model = hybrids.model("lfm2")
+    model.model.layers[2].conv.compile(backend="eager")
+    with pytest.raises(UnsupportedError, match=r"layers\.2\.conv is compiled by itself"):
+        packed(model)
+
+
+@pytest.mark.parametrize("name", ["mamba", "inkling_text"])
+def test_a_bidirectional_segment_that_no_layer_could_honour(name):
+    layout = Layout.from_tree([7, 100], [-1, 0], bidirectional=[True, False])
+    with pytest.raises(UnsupportedError, match="cannot be bidirectional"):
+        packed(hybrids.model(name), layout=layout)
+
+
 def test_batches_are_few_and_have_little_padding():
     lengths = torch.randint(1, 200, (64,), generator=torch.Generator().manual_seed(0))
     tokens, documents = int(lengths.sum()), BatchDocuments(Layout.from_lengths(lengths), True)
-    plan = batches.by_length(batches.paths_of(documents), (1, tokens), lengths.device)
+    plan = batches.by_length(documents.paths(), (1, tokens), lengths.device)
     assert len(plan.shapes) <= 16
     assert len(plan.sources) <= 1.15 * tokens
     x = torch.randn(1, tokens, 3)

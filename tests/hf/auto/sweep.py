@@ -30,11 +30,11 @@ def judge_class(model_class, config):
         has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = "sdpa" if model_class._supports_sdpa and not has_softcap else "eager"
         stock = tiny.build_class(model_class, config, attention)
+        model = copy.deepcopy(stock)  # RecurrentGemma keeps a run's state on its layers
         cases = [(batch, run(stock, batch)) for batch in batches_for(stock)]
     except Exception as error:
         return judge.UNBUILT, repr(error)
     try:
-        model = copy.deepcopy(stock)
         stats = auto_pack(model).stats
         for side, (batch, expected) in zip(SIDES, cases, strict=True):
             actual = run(model, batch)

@@ -13,7 +13,7 @@ import transformers
 from packattn import Layout
 from packattn.hf.mixers import kernels, layers
 from packattn.packing import Collator
-from tests.hf import judge, sweep
+from tests.hf import judge
 from tests.hf.mixers import hybrids, stand_ins
 from tests.hf.mixers.hybrids import DOCUMENTS, IDS, LENGTHS
 
@@ -25,6 +25,12 @@ KERNELS = {
     "kimi_linear": {CONV, "chunk_kda"},
     "nemotron_h": {CONV, SCAN, FUSED},
 }
+HYBRIDS = """
+    bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid inkling2_loop_text inkling2_text
+    inkling_text jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 mamba mamba2 minimax nemotron_h
+    olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next recurrent_gemma rwkv xlstm
+    zamba zamba2 zaya
+"""
 ROWS = Collator(96, rows=2, max_documents=8)(DOCUMENTS)  # with padding, and empty documents
 
 
@@ -118,24 +124,13 @@ def test_a_tree_is_handed_over_as_its_paths(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sweep.read_page()[judge.MATCHES])
+@pytest.mark.parametrize("name", HYBRIDS.split())
 def test_every_hybrid_type_with_the_packages_installed(name, monkeypatch):
-    def judge_with_stand_ins(kind, config):
-        with torch.device("meta"):
-            model = sweep.tiny.build_class(kind, config, "eager")
-        if not layers.mixers_of(model).kinds:
-            return judge.UNBUILT, "it has no mixers"
-        config.get_text_config().use_cache = False  # the stand-ins return no final state
-        with monkeypatch.context() as patch:
-            stand_ins.install(patch, model)
-            return judge.judge(kind, config)
-
-    verdicts = sweep.judge_type(name, judge_with_stand_ins)
-    assert {verdict for verdict, _ in verdicts.values()} <= {
-        judge.MATCHES,
-        judge.ROW_HEAD,
-        judge.UNBUILT,
-    }
+    # causal-conv1d refuses LFM3's width of 7, with or without packattn.
+    model, eager = hybrids.pair(name, **{"conv_L_cache": 4} if name == "lfm3" else {})
+    expected = hybrids.alone(eager)
+    stand_ins.install(monkeypatch, model)
+    hybrids.assert_same(run(model.train()), expected)
 
 
 @pytest.mark.slow

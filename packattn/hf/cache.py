@@ -12,6 +12,7 @@ from typing import Any
 from transformers import Cache
 
 from packattn.hf import batch
+from packattn.hf.mixers import layers
 from packattn.hf.refusals import refuse
 
 _PACKED = "_holds_packed_documents"  # set on the cache, so that a copy has it too
@@ -24,9 +25,14 @@ def find(arguments: Mapping[str, Any]) -> Any:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
 
 
-def is_given(arguments: Mapping[str, Any]) -> bool:
-    """Also the state of RWKV or xLSTM, which is not a `Cache`."""
-    return find(arguments) is not None or any(arguments.get(name) is not None for name in _STATES)
+def is_given(model: Any, arguments: Mapping[str, Any]) -> bool:
+    return find(arguments) is not None or has_recurrent_state(model, arguments)
+
+
+def has_recurrent_state(model: Any, arguments: Mapping[str, Any]) -> bool:
+    """For a model with no attention. Its state may have no length, and need not be a `Cache`."""
+    has_state = any(arguments.get(name) is not None for name in _STATES)
+    return has_state and layers.mixers_of(model).are_all
 
 
 def supplies_keys(arguments: Mapping[str, Any]) -> bool:
@@ -64,8 +70,8 @@ def mark_packed(output: Any) -> None:
 
 def _is_filled(cache: Any) -> bool:
     """`get_seq_length` reads the first layer. In a hybrid model that one may keep no length."""
-    layers = getattr(cache, "layers", None) or [cache]
-    return any(layer.get_seq_length() > 0 for layer in layers if hasattr(layer, "get_seq_length"))
+    parts = getattr(cache, "layers", None) or [cache]
+    return any(part.get_seq_length() > 0 for part in parts if hasattr(part, "get_seq_length"))
 
 
 def _has_several_documents(arguments: Mapping[str, Any], length: int) -> bool:

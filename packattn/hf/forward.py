@@ -151,8 +151,7 @@ def _read_documents(call: ModelCall, arguments: ModelArguments) -> bool:
         elif not nesting.has_own_boundaries(outer, arguments):
             _take_documents(call, outer, arguments)
             return False
-    has_state = layers.mixers_of(model).are_all and cache.is_given(arguments)
-    if has_state or cache.supplies_keys(arguments):
+    if cache.has_recurrent_state(model, arguments) or cache.supplies_keys(arguments):
         cache.refuse_packed(model, arguments, length)
         return False
     if batch.is_prepared_mask(arguments.get("attention_mask")):

@@ -36,7 +36,7 @@ def as_if_alone(
 ) -> dict[str, Tensor] | None:
     """The arguments to replace, or None if no token needs a place on a grid."""
     # A flattening collator gives positions, no mask and no cache, also for a batch of one document.
-    flattened = arguments.get("position_ids") is not None and not cache.is_given(arguments)
+    flattened = arguments.get("position_ids") is not None and cache.find(arguments) is None
     flattened &= arguments.get("attention_mask") is None or arguments.get("seq_idx") is not None
     if not (documents.packed or flattened) or not (media := _unplaced_media(model, arguments)):
         return None
@@ -48,7 +48,6 @@ def as_if_alone(
         return {"attention_mask": documents.real_tokens(*shape).long()}  # the model places each row
     if arguments.get("mm_token_type_ids") is None:
         raise refuse(model, f"{media[0]} needs mm_token_type_ids, which the processor returns")
-
     return {"position_ids": _place(model, owner, arguments, documents, shape)}
 
 

@@ -31,15 +31,12 @@ class ImageRules:
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             return row  # `Example` names the fault
         is_placeholder = np.isin(ids, self._placeholders)
-        if has_images(row):
-            if row.get("labels") is None:
-                hidden = is_placeholder
-                if (
-                    self._text_type and row.get("token_type_ids") is not None
-                ):  # a prefix sees itself
-                    hidden = hidden | (as_array(row["token_type_ids"]) != self._text_type)
-                return row | {"labels": np.where(hidden, IGNORE, ids)}
-        elif is_placeholder.any() and not self._ignores_images:
+        if has_images(row) and row.get("labels") is None:
+            labels = np.where(is_placeholder, IGNORE, ids)
+            if self._text_type and (types := row.get("token_type_ids")) is not None:
+                labels = np.where(as_array(types) == self._text_type, labels, IGNORE)
+            return row | {"labels": labels}
+        if is_placeholder.any() and not has_images(row) and not self._ignores_images:
             warnings.warn(
                 "an example has the tokens of an image but no pixel_values, so the model trains "
                 "without that image. Keep all the columns that the processor returns",

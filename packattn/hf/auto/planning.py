@@ -51,7 +51,7 @@ def make(
         return None
     quirks.refuse_cross_attention(model, arguments)
     plan = CallPlan(arguments, batch.shape_of(model, arguments), tokens.device)
-    given_cache = cache.is_given(arguments)
+    given_cache = cache.is_given(model, arguments)
     if given_cache:
         cache.refuse_continuing_packed(model, arguments)
     if (given_cache or arguments.get("use_cache")) and not torch.is_grad_enabled():  # generation

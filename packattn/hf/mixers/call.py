@@ -48,7 +48,7 @@ def prepare(model: Any, arguments: Mapping[str, Any], documents: BatchDocuments)
         raise refuse(model, "its recurrent layers need whole documents, and this pack is split")
     if (mixers.are_all or mixers.include_attention) and documents.has_bidirectional_segments():
         raise refuse(model, "all its layers are causal, so a segment cannot be bidirectional")
-    if cache.is_given(arguments):
+    if cache.is_given(model, arguments):
         raise refuse(model, "a cache holds one recurrent state for a row, not for each document")
     if arguments.get("use_cache"):
         warnings.warn(
@@ -108,10 +108,8 @@ def _run(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 def _is_sharded(mixer: nn.Module) -> bool:
     """Whether it, or a part of it, is a unit of its own for FSDP or DeepSpeed ZeRO-3."""
-    names = (type(module).__name__ for module in mixer.modules())
-    return is_deepspeed_zero3_enabled() or any(
-        x.startswith(("FSDP", "FullySharded")) for x in names
-    )
+    units = (type(x).__name__.startswith(("FSDP", "FullySharded")) for x in mixer.modules())
+    return is_deepspeed_zero3_enabled() or any(units)
 
 
 def _batches_for(call: ModelCall, form: str, device: torch.device) -> MixerBatches:

@@ -81,6 +81,8 @@ def is_mixer_class(kind: Any) -> bool:
 
 def attends_eagerly(module: nn.Module) -> bool:
     """Also Inkling's attention over each token's earlier layers, which is no mixer."""
+    if "Inkling" not in type(module).__name__:  # all that `torch.compile` need trace for the others
+        return False
     return bool(re.match(_BIASED_ATTENTION, kind_of(module).__name__)) and is_stock(module)
 
 

@@ -85,7 +85,7 @@ def _image_that_runs(model, width):
     """Its columns, and how many tokens it takes. The model's errors are the only specification."""
     errors = []
     for image in _candidates(model, width):
-        counts = [4, 1, 16]
+        counts = [4, 1, 16, width + 4]  # the last for HunYuan-VL, whose error in 5.17 misreports it
         for count in counts:
             try:
                 with torch.no_grad():

@@ -34,6 +34,19 @@ def test_a_sampler_resumes_with_the_same_batches(release, algorithm):
     assert list(sampler) == saved["remaining_batches"] != []
 
 
+@pytest.mark.parametrize("algorithm", ["best", "lpfhp", "spfhp", "sequential"])
+def test_a_sampler_resumes_on_another_number_of_ranks(release, algorithm):
+    saved = read_json(release / "sampler-states.json")[algorithm]
+
+    def remaining(ranks):
+        for rank in range(ranks):
+            sampler = PackedBatchSampler(**saved["arguments"] | {"rank": rank, "world_size": ranks})
+            sampler.load_state_dict(saved["state"])
+            yield from (document for batch in sampler for document in batch)
+
+    assert sorted(remaining(3)) == sorted(remaining(1)) == sorted(remaining(2)) != []
+
+
 def test_packed_parquet_collates_to_the_documents_that_were_packed(release):
     lines = (release / "documents.jsonl").read_text().splitlines()
     documents = [json.loads(line) for line in lines]

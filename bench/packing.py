@@ -24,8 +24,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packattn import tables
-from packattn.bench.workloads import draw, read_histogram
+from packattn.bench.workloads import draw
 from packattn.packing import pack
+from packattn.packing.files.histogram import read_histogram
 
 SPEEDUP_OVER_LIGHTBINPACK = 3
 MAX_BYTES = 10**9

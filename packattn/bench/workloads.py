@@ -1,16 +1,13 @@
-"""Document lengths: like those of real data sets, synthetic, or from the user's file."""
+"""Document lengths: like those of real data sets, synthetic, or from a histogram."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-import json
 import math
 import random
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 _SHARES = (0.0, 0.10, 0.25, 0.50, 0.75, 0.90, 0.99, 1.0)
 
@@ -86,37 +83,6 @@ def draw_from(histogram: Mapping[int, int], tokens: int, seed: int = 0) -> list[
     lengths, totals = list(histogram), list(itertools.accumulate(histogram.values()))
     generator = random.Random(seed)
     return _fill(lambda: generator.choices(lengths, cum_weights=totals)[0], tokens)
-
-
-def read_histogram(path: Path) -> Counter[int]:
-    """From a JSON list of lengths, or lines of `length` or `length,count` under an optional header.
-
-    Empty documents are left out.
-    """
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} must be a text file of lengths, and is not UTF-8") from None
-    unit, rows = "line", text.splitlines()
-    if text.lstrip().startswith("["):
-        try:
-            unit, rows = "entry", [json.dumps(entry) for entry in json.loads(text)]
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path} is not a JSON list: {error}") from None
-    histogram: Counter[int] = Counter()
-    for number, row in enumerate(rows, 1):
-        cells = (cell.strip().strip('"' * (unit == "line")) for cell in re.split("[,;\t]", row))
-        fields = ",".join(cells).lower()
-        if match := re.fullmatch(r"(\d+)(?:\.0+)?(?:,(\d+)(?:\.0+)?)?", fields):
-            histogram[int(match[1])] += int(match[2] or 1)
-        elif fields.strip(",") and not (number == 1 and fields in ("length", "length,count")):
-            raise ValueError(
-                f"{path}, {unit} {number}: expected a length or `length,count`, got {row[:40]!r}"
-            )
-    del histogram[0]
-    if not +histogram:
-        raise ValueError(f"{path} holds no document with a token in it")
-    return +histogram
 
 
 def _fill(next_length: Callable[[], int], tokens: int) -> list[int]:

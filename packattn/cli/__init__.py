@@ -25,6 +25,10 @@ COMMANDS = {
 }
 
 
+def warn(command: str, text: str) -> None:
+    print(f"packattn {command}: warning: {text}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="packattn", description=packattn.__doc__)

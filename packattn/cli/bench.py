@@ -6,17 +6,19 @@ import argparse
 import contextlib
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from packattn import devices
+from packattn import cli, devices
 from packattn.bench import options, packs, plot, results, runner, table, workloads
 from packattn.bench.case import Case
 from packattn.bench.contenders import CONTENDERS, SLOW_TO_COMPILE, backend_of, is_ours, suited_to
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.processes import BenchmarkSettings
+from packattn.packing.files.histogram import read_histogram
 
 _QUICK_WORKLOADS = ("sst2", "gsm8k", "wikipedia")
 _GQA_GROUP = 4
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workloads", nargs="+", metavar="NAME",
         help=f"{packs.NAMES}, which is a prompt of 2,048 tokens with 16 responses of 256")
     add("--lengths", type=Path, metavar="FILE",
-        help="draw a pack from your own lengths: a JSON list, or lines of length or length,count")
+        help="draw a pack from your own lengths or token ids, as `packattn pack` reads them")
     add("--model", nargs="+", type=options.model, metavar="NAME",
         help=f"take the heads and head dim of these (default: {' '.join(DEFAULT_MODELS)}). "
              f"Also {', '.join(name for name in MODELS if name not in DEFAULT_MODELS)}")
@@ -199,7 +201,7 @@ def _packs(arguments: argparse.Namespace, tokens: int) -> list[packs.WorkloadPac
     names = arguments.workloads or (() if arguments.lengths else default)
     drawn = [packs.named(name, tokens, arguments.seed) for name in names]
     if arguments.lengths:
-        histogram = workloads.read_histogram(arguments.lengths)
+        histogram = read_histogram(arguments.lengths, partial(cli.warn, "bench"))
         lengths = workloads.draw_from(histogram, tokens, arguments.seed)
         drawn.append(packs.WorkloadPack(arguments.lengths.name, tuple(lengths)))
     return drawn

@@ -5,27 +5,32 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import itertools
 import json
 import signal
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
-from packattn import tables
-from packattn.packing import Packs, pack
+from packattn import cli
+from packattn.packing import pack
+from packattn.packing.files import show
+from packattn.packing.files.batches import BatchReader, Document
+from packattn.packing.files.columns import Choice
 from packattn.packing.files.corpus import Corpus
-from packattn.packing.files.rows import read_rows
+from packattn.packing.files.lines import read_template
+from packattn.packing.files.report import describe, make_report
+from packattn.packing.files.rows import Reading, need, normal
+from packattn.packing.files.sources import find_sources
+from packattn.packing.files.staging import clear_abandoned, staged
+from packattn.packing.files.workers import default_processes
 from packattn.packing.packer import Algorithm
-from packattn.packing.pieces import Overlong
+from packattn.packing.pieces import Overlong, check_integer
+from packattn.packing.text import omissions
+from packattn.packing.text.encoder import Encoder, TrainOn
 
-REPORT_VERSION = 1
-_PADDED_BATCH = 32
+_NEED_A_TOKENIZER = ("prompt_column", "completion_column", "chat_template")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="DATA",
-        help="JSON Lines, CSV, Parquet, a saved `datasets` folder, or one length on each line",
+        help="a file of JSON, CSV, Parquet, text or lengths; a folder; or a data set's Hub id",
     )
     add("--capacity", type=int, required=True, metavar="N", help="the most tokens in a pack")
     add("--algorithm", choices=get_args(Algorithm), default="best", help="default: best")
@@ -47,9 +52,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what becomes of a document over the capacity (default: error)",
     )
     add("--seed", type=int, default=0, help="for the shuffle (default: 0)")
-    add("--column", metavar="NAME", help="where the ids, text or lengths are")
-    add("--split", metavar="NAME", help="which split of a saved DatasetDict")
+    add("--split", metavar="NAME", help="of a folder or a Hub data set (default: train)")
+    add("--subset", metavar="NAME", help="of one that has several configurations")
+    add("--column", metavar="NAME", help="where the ids, text, chats or lengths are")
+    add(
+        "--prompt-column",
+        action="append",
+        metavar="NAME",
+        help="where the prompt is; repeat it to join several columns",
+    )
+    add("--completion-column", metavar="NAME", help="where the answer to that prompt is")
     add("--tokenizer", metavar="NAME", help="a name or folder for AutoTokenizer; reads text")
+    add("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the tokenizer's")
+    add(
+        "--train-on",
+        choices=get_args(TrainOn),
+        default="auto",
+        help="every token but a prompt's (auto, the default), or the assistant's turns alone",
+    )
+    add("--num-proc", type=int, metavar="N", help="processes that tokenise (default: the cores)")
+    add("--show", type=int, default=0, metavar="N", help="print N documents with their targets")
     add("--out", type=Path, metavar="DIR", help="write the packs there, as Parquet")
     add("--plot", type=Path, metavar="FILE", help="draw padded and packed rows")
     add("--overwrite", action="store_true", help="replace an earlier --out or --plot")
@@ -59,39 +81,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    from tqdm import tqdm
+    notes: list[str] = []
+    shown: list[dict[str, str]] = []
 
-    def progress(what: str, unit: str, items: Any = None, total: int | None = None) -> Any:
-        interval = 0.1 if sys.stderr.isatty() else 10
-        return tqdm(items, what, total, unit=unit, mininterval=interval, disable=arguments.quiet)
+    def warn(text: str) -> None:
+        notes.append(text)
+        cli.warn("pack", text)
 
-    tokenizer = None
-    if arguments.tokenizer is not None:
-        from transformers import AutoTokenizer
+    def show_document(document: Document) -> None:
+        text = show.marked(document, encoder and encoder.tokenizer)
+        shown.append({"where": document.where, "text": text})
+        if not arguments.json:
+            print(f"{show.heading(document, arguments.capacity)}\n{text}\n")
 
-        tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
-    sources = [read_rows(path, arguments.split) for path in arguments.data]
-    with _stopping_cleanly(), _staged(arguments.out) as out, _staged(arguments.plot) as picture:
-        with progress("Reading", " rows", itertools.chain(*sources)) as rows:
-            corpus = Corpus(rows, arguments.column, tokenizer, out and out.parent)
+    encoder, choice = _encoder(arguments), _choice(arguments)
+    reading = Reading(choice.wanted(tokenises=encoder is not None), warn)
+    sources = find_sources(arguments.data, reading, arguments.split, arguments.subset)
+    _check_outputs(arguments, [Path(source.name) for source in sources])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_stopping_cleanly())
+        out, picture = (stack.enter_context(staged(x)) for x in (arguments.out, arguments.plot))
+        spool = stack.enter_context(out.with_name("tokens").open("w+b")) if out else None
+        limits, only_chats = (arguments.capacity, arguments.overlong), bool(arguments.chat_template)
+        reader = BatchReader(encoder, *limits, keeps_tokens=out is not None, only_chats=only_chats)
+        corpus = Corpus(reader, choice, spool, warn)
+        processes = arguments.num_proc or default_processes()
+        with _progress(arguments, "Reading", " rows") as advance:
+            corpus.read(sources, processes, advance, arguments.show, show_document)
+        for text in omissions.describe(corpus.counts):
+            warn(text)
         packs = pack(corpus.lengths, arguments.capacity, **_options(arguments))
         if not packs:
             raise ValueError(f"every document is over the capacity of {arguments.capacity}")
-        report = _report(corpus, packs, arguments.overlong)
+        report = make_report(corpus, packs) | {"warnings": notes}
+        report |= {"shown": shown} if arguments.show else {}
         if out is not None:
             from packattn.packing.files.parquet import write_parquet
 
             out.mkdir()
-            with progress("Writing", " packs", total=len(packs)) as bar:
-                write_parquet(out, corpus, packs, bar.update)
-            report["columns_left_out"] = sorted(corpus.unused)
+            with _progress(arguments, "Writing", " packs", len(packs)) as advance:
+                write_parquet(out, corpus, packs, advance)
         if picture is not None:
             from packattn.packing.files.plot import plot
 
-            plot(picture, packs, report["padded_rows"])
-        _check_outputs(arguments)  # again, since the run may have been long
-    print(json.dumps(report, indent=2) if arguments.json else _describe(report))
+            plot(picture, packs)
+        _check_outputs(arguments, [])  # again, since the run may have been long
+    print(json.dumps(report, indent=2) if arguments.json else describe(report))
     return 0
+
+
+def _encoder(arguments: argparse.Namespace) -> Encoder | None:
+    if arguments.tokenizer is None:
+        return None
+    template = arguments.chat_template and read_template(arguments.chat_template)
+    transformers = need("transformers", "--tokenizer", "hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return Encoder(tokenizer, arguments.train_on)
+
+
+def _choice(arguments: argparse.Namespace) -> Choice:
+    column, completion = (x and normal(x) for x in (arguments.column, arguments.completion_column))
+    prefers_chats = arguments.train_on == "assistant" or arguments.chat_template is not None
+    prompt = tuple(map(normal, arguments.prompt_column or ()))
+    return Choice(column, prompt, completion, prefers_chats)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -101,28 +154,37 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _check(arguments: argparse.Namespace) -> None:
     """Everything that can fail before the data is read."""
-    needs = [("tqdm", "data"), ("pyarrow", "data"), ("datasets", "data")]
-    needs += [("transformers", "hf")] if arguments.tokenizer else []
-    needs += [("matplotlib", "plot")] if arguments.plot else []
-    for module, extra in needs:
-        if importlib.util.find_spec(module) is None:
-            raise ImportError(f"this needs {module}: install it, or the `{extra}` extra")
+    given = [name for name in _NEED_A_TOKENIZER if getattr(arguments, name) is not None]
+    given += ["train_on"] * (arguments.train_on != "auto")
+    if given and arguments.tokenizer is None:
+        raise ValueError(f"--{given[0].replace('_', '-')} applies to text, so it needs --tokenizer")
+    if (arguments.prompt_column is None) != (arguments.completion_column is None):
+        raise ValueError("--prompt-column and --completion-column go together")
+    if arguments.column and arguments.completion_column:
+        raise ValueError("give --column for a whole document, or a prompt and a completion")
+    check_integer(arguments.show, "--show", least=0)
+    check_integer(1 if arguments.num_proc is None else arguments.num_proc, "--num-proc")
+    if arguments.out is not None:
+        need("pyarrow", "--out")
     pack([], arguments.capacity, **_options(arguments))
     if arguments.plot is not None:
+        need("matplotlib", "--plot", "plot")
         from packattn.packing.files.plot import formats
 
         if arguments.plot.suffix[1:].lower() not in formats():
             raise ValueError(f"--plot must end in one of {', '.join(formats())}")
-    _check_outputs(arguments)
+    for output in filter(None, [arguments.out, arguments.plot]):
+        clear_abandoned(output)
+    _check_outputs(arguments, arguments.data)
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
+def _check_outputs(arguments: argparse.Namespace, inputs: list[Path]) -> None:
     out, picture = arguments.out, arguments.plot
     if picture is not None and picture.exists() and not (arguments.overwrite and picture.is_file()):
         raise ValueError(f"{picture} exists; --overwrite replaces a file")
     if out is None:
         return
-    for path in filter(None, [*arguments.data, picture, Path.cwd()]):
+    for path in filter(None, [*inputs, picture, Path.cwd()]):
         if path.resolve().is_relative_to(out.resolve()):
             raise ValueError(f"--out {out} is replaced whole, so {path} must lie outside it")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -138,23 +200,17 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _staged(target: Path | None) -> Iterator[Path | None]:
-    """A path in a scratch folder, which takes the place of `target` only if all goes well."""
-    if target is None:
-        yield None
+def _progress(
+    arguments: argparse.Namespace, what: str, unit: str, total: int | None = None
+) -> Iterator[Callable[[int], object]]:
+    if arguments.quiet or importlib.util.find_spec("tqdm") is None:  # the `data` extra has it
+        yield lambda count: None
         return
-    name, target = f"new{target.suffix}", target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        new, old = Path(scratch, name), Path(scratch, "old")
-        yield new
-        try:
-            if target.is_dir():
-                target.rename(old)
-            new.replace(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
+    from tqdm import tqdm
+
+    interval = 0.1 if sys.stderr.isatty() else 10
+    with tqdm(desc=what, total=total, unit=unit, mininterval=interval) as bar:
+        yield bar.update
 
 
 @contextlib.contextmanager
@@ -168,61 +224,3 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _report(corpus: Corpus, packs: Packs, overlong: Overlong) -> dict[str, Any]:
-    rows = np.random.default_rng(0).permutation(packs._pieces.lengths)
-    firsts = np.arange(0, len(rows), _PADDED_BATCH)
-    batched = int(np.maximum.reduceat(rows, firsts) @ np.diff(firsts, append=len(rows)))
-    report = {
-        "version": REPORT_VERSION,
-        "capacity": packs.capacity,
-        "documents": len(corpus.lengths),
-        "empty_documents": int((corpus.lengths == 0).sum()),
-        "tokens": packs.tokens + packs.lost_tokens,
-        "median_length": int(np.median(corpus.lengths)),
-        "max_length": int(corpus.lengths.max()),
-        "padded_rows": len(rows),
-        "padded_efficiency": packs.tokens / (len(rows) * packs.capacity),
-        "batch_padded_efficiency": packs.tokens / batched if batched else 1.0,
-        "packs": len(packs),
-        "efficiency": packs.efficiency,
-        "packing_factor": packs.packing_factor,
-        "lower_bound": packs.lower_bound,
-        "overlong_documents": packs.overlong_documents,
-        "lost_documents": packs.lost_documents,
-        "lost_tokens": packs.lost_tokens,
-    }
-    if len(corpus.first_targets):
-        none = corpus.first_targets >= corpus.lengths
-        cut_off = ~none & (corpus.first_targets >= packs.capacity) & (overlong == "truncate")
-        report["documents_with_no_target"] = int(none.sum())
-        report["documents_truncated_to_no_target"] = int(cut_off.sum())
-    return report
-
-
-def _describe(report: dict[str, Any]) -> str:
-    minimum = "so this is optimal" if report["packs"] == report["lower_bound"] else "proved"
-    lines = {
-        "Documents": "{documents:,}, of {tokens:,} tokens "
-        "(median {median_length:,}, longest {max_length:,})",
-        "Padded": f"{{padded_rows:,}} rows of {{capacity:,}}, "
-        f"{1 - report['padded_efficiency']:.2%} padding "
-        f"({1 - report['batch_padded_efficiency']:.2%} in random batches of {_PADDED_BATCH})",
-        "Packed": f"{{packs:,}} packs of {{capacity:,}}, {1 - report['efficiency']:.2%} padding, "
-        "{packing_factor:.2f} documents each",
-        "Lower bound": f"{{lower_bound:,}} packs, {minimum}",
-        "Overlong": "{overlong_documents:,} documents",
-        "Lost": "{lost_documents:,} documents, {lost_tokens:,} tokens",
-    }
-    lines = {name: line.format(**report) for name, line in lines.items()}
-    if report["empty_documents"]:
-        lines["Empty"] = f"{report['empty_documents']:,} documents, which --out does not write"
-    if report.get("documents_with_no_target") or report.get("documents_truncated_to_no_target"):
-        lines["No target"] = (
-            f"{report['documents_with_no_target']:,} documents as given, and "
-            f"{report['documents_truncated_to_no_target']:,} more after truncation"
-        )
-    if report.get("columns_left_out"):
-        lines["Not written"] = ", ".join(report["columns_left_out"])
-    return tables.aligned(list(lines.items()), left=2)

@@ -13,13 +13,14 @@ import packattn.hf  # noqa: F401
 from packattn import devices, verify
 from packattn.model_check.examples import MOST_READ, choose, split
 from packattn.packing import Collator
-from packattn.packing.files.rows import Row, read_rows
-from packattn.packing.files.text import TEXT_COLUMNS, tokenise
+from packattn.packing.files.rows import Reading, Row
+from packattn.packing.files.sources import read_rows
+from packattn.packing.text.encoder import Encoder
+from packattn.packing.text.forms import FIRST_COLUMNS, choose_form, refuse_media
 
 _BOUNDARIES = ("positions", "offsets")
 # These give an output for each token. Under any other head, the base model is checked.
 _LANGUAGE_MODEL_HEADS = ("LM", "LMHeadModel", "ConditionalGeneration")
-_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DATA",
         help="ids or text, in a form that `packattn pack` reads (default: random ids)",
     )
-    add("--split", metavar="NAME", help="which split of a saved DatasetDict")
+    add("--split", metavar="NAME", help="of a folder or a Hub data set (default: train)")
     add(
         "--attn-implementation",
         default="packattn",
@@ -106,7 +107,10 @@ def _collator(arguments: argparse.Namespace, examples: list[dict[str, Any]] | No
 
 
 def _read_examples(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    rows = list(itertools.islice(read_rows(arguments.examples, arguments.split), MOST_READ))
+    reading = Reading({"input_ids", *FIRST_COLUMNS})
+    rows = list(
+        itertools.islice(read_rows(arguments.examples, reading, arguments.split), MOST_READ)
+    )
     if not rows or "input_ids" in rows[0].values:
         examples = [{name: _parse(x) for name, x in row.values.items()} for row in rows]
     else:
@@ -118,25 +122,20 @@ def _tokenise(rows: list[Row], model: str) -> list[dict[str, Any]]:
     import transformers
 
     first = rows[0]
-    if len(found := [name for name in TEXT_COLUMNS if name in first.values]) != 1:
+    if (form := choose_form(first.values)) is None:
         raise ValueError(
-            f"{first.where}: expected input_ids, or just one of {', '.join(TEXT_COLUMNS)}; found "
+            f"{first.where}: expected input_ids, or one of {', '.join(FIRST_COLUMNS)}; found "
             f"{', '.join(first.values)[:200]}"
         )
     for row in rows:
-        if media := sorted(name for name in _MEDIA if row.values.get(name)):
-            raise ValueError(
-                f"{row.where}: a tokenizer would drop {', '.join(media)}. Save the examples as the "
-                "model's processor returns them, with input_ids"
-            )
-        if row.values.get(found[0]) is None:
-            raise ValueError(f"{row.where}: {found[0]} is missing")
-    encoded = tokenise(rows, found[0], transformers.AutoTokenizer.from_pretrained(model))
-    read = {*found, "completion", "tools"}
-    return [
-        {name: x for name, x in row.values.items() if name not in read} | tokens
-        for row, tokens in zip(rows, encoded, strict=True)
-    ]
+        refuse_media(row.values, row.where)
+    encoder, examples = Encoder(transformers.AutoTokenizer.from_pretrained(model)), []
+    for row in rows:
+        ids, labels, is_chat = encoder(row.values, form, row.where)
+        others = {name: x for name, x in row.values.items() if name not in form.columns(is_chat)}
+        masks = {"completion_mask": (labels == ids).astype(int).tolist()} if form.prompt else {}
+        examples.append(others | {"input_ids": ids.tolist()} | masks)
+    return examples
 
 
 def _parse(value: Any) -> Any:

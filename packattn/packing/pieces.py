@@ -14,6 +14,9 @@ Lengths: TypeAlias = Iterable[int] | Any  # or an array, a tensor, a column of a
 Overlong: TypeAlias = Literal["error", "drop", "truncate", "split"]
 
 MAX_CAPACITY = 2**31 - 1
+# What a file may ask for in a few bytes. Packing that many documents takes some 8 GB.
+MAX_DOCUMENTS = 200_000_000
+MAX_LENGTH = 100_000_000
 
 
 class Pieces(NamedTuple):
@@ -104,6 +107,11 @@ def cut(lengths: Integers, capacity: int, overlong: Overlong) -> Pieces:
             np.minimum(lengths, capacity), None, None, count, 0, tokens - count * capacity
         )
     parts = np.maximum(-(-lengths // capacity), 1)
+    if (total := int(parts.sum(dtype=np.int64))) > max(MAX_DOCUMENTS, 2 * len(lengths)):
+        raise ValueError(
+            f"splitting at a capacity of {capacity} would give {total:,} documents, over the limit "
+            f"of {MAX_DOCUMENTS:,}. The longest has {lengths.max():,} tokens"
+        )
     documents = np.repeat(np.arange(len(lengths)), parts)
     starts = (np.arange(len(documents)) - (np.cumsum(parts) - parts)[documents]) * capacity
     return Pieces(np.minimum(lengths[documents] - starts, capacity), documents, starts, count)

@@ -165,7 +165,7 @@ class PackedBatchSampler(Sampler[list[int]]):
         """The packs that `earlier` left, as `[steps, world_size, rows]`, and their first step."""
         costs = packs._sums(power=2)
 
-        def deal(left: Integers, world_size: int, rows: int) -> Integers:
+        def deal(left: Integers, world_size: int, rows: int) -> Any:
             spare = np.arange(-len(left) % (world_size * rows)) + len(packs)  # these are empty
             batches = np.concatenate([left, spare]).reshape(-1, rows)
             if world_size == 1 or self._in_order:

@@ -16,7 +16,7 @@ from packattn.packing import slicing
 from packattn.packing.balance import match_by_cost
 from packattn.packing.packer import Packer
 from packattn.packing.pieces import Overlong, check_choice, check_integer, check_limits
-from packattn.packing.stream_source import SourceReader
+from packattn.packing.stream_source import SourceReader, set_epoch
 
 STATE_VERSION = 1
 _PATIENCE = 4  # rounds that a document may wait for a fuller pack
@@ -193,8 +193,8 @@ class PackedStream(IterableDataset[list[Any]]):
                 self._position = position = self._next_round(position, source)
 
     def _open(self, position: _Position) -> SourceReader:
-        if self._epoch >= 0 and hasattr(self._examples, "set_epoch"):
-            self._examples.set_epoch(self._epoch)
+        if self._epoch >= 0:
+            set_epoch(self._examples, self._epoch)
         source = SourceReader(self._examples, _this_worker(), position.read, position.source)
         if source.replays:
             checksum = 0

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 
@@ -48,13 +49,21 @@ class SourceReader:
         return copy.deepcopy(self._source.state_dict()) if self._is_stateful else None
 
 
+def set_epoch(source: Any, epoch: int) -> None:
+    shared = getattr(source, "_epoch", None)
+    if _is_from_datasets(source, "IterableDataset") and isinstance(shared, Tensor):
+        shared.fill_(epoch)  # its own method adds to shared memory, so workers would race
+    elif hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+
+
 def _from_state(source: Any, state: Any) -> Iterator[Any]:
     if not _is_from_datasets(source, "IterableDataset"):
         source.load_state_dict(state)
         yield from source
         return
     # It ignores a state in any other epoch than the state's, and applies it to every pass of that.
-    source.set_epoch(state.get("epoch", source.epoch))
+    set_epoch(source, state.get("epoch", source.epoch))
     source.load_state_dict(state)
     examples = iter(source)
     first = list(itertools.islice(examples, 1))

@@ -118,7 +118,7 @@ def test_the_users_own_lengths(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("3\n-4\n", "line 2"), ("[3, 1.5]", "entry 2"), ("0\n", "no document"), ("2 4\n", "line 1")],
+    [("3\n-4\n", "line 2"), ("[3, 1.5]", "entry 1"), ("0\n", "no document"), ("2 4\n", "line 1")],
 )
 def test_a_bad_file_of_lengths(tmp_path, capsys, text, message):
     (tmp_path / "lengths").write_text(text)

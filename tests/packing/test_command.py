@@ -1,6 +1,5 @@
-import gzip
-import io
 import json
+import multiprocessing
 import os
 import signal
 
@@ -10,106 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from packattn.cli import main
-from packattn.packing import Collator
-from packattn.packing.files import parquet
-
-DOCUMENTS = [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10], [11, 12, 13, 14, 15, 16]]
-JSON_LINES = "".join(json.dumps({"input_ids": ids}) + "\n" for ids in DOCUMENTS)
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "data.jsonl").write_text(JSON_LINES)
-
-
-@pytest.fixture
-def report(capsys):
-    def run(*arguments, capacity=8):
-        status = main(["pack", *arguments, "--capacity", str(capacity), "--json", "--quiet"])
-        captured = capsys.readouterr()
-        return json.loads(captured.out) if status == 0 else captured.err
-
-    return run
-
-
-def save(content, name="data"):
-    with open(name, "wb") as file:
-        file.write(content if isinstance(content, bytes) else content.encode())
-    return name
-
-
-def written(folder="out"):
-    """Each document's ids and labels, in the order of the input."""
-    found = []
-    for row in pq.read_table(folder).to_pylist():
-        bounds = np.cumsum([0, *row["seq_lengths"]])
-        for document, start, stop in zip(row["document_ids"], bounds, bounds[1:], strict=False):
-            found.append((document, row["input_ids"][start:stop], row["labels"][start:stop]))
-    return [entry[1:] for entry in sorted(found)]
-
-
-def as_npy(array):
-    np.save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "3\n5\n2\n6",
-        "\ufeff3\r\n\r\n5\r\n 2 \r\n6.0\r\n\r\n",
-        "3\r5\r2\r6.00E+00\r",
-        "[3, 5, 2, 6]",
-        "[\n 3,\n 5,\n 2,\n 6\n]\n",
-        "length,count\n3,1\n5,1\n2,1\n6,1\n7,0\n",
-        '\ufeffName; Length \r\n"a;b";3\r\n;\r\nb;5\r\nc;2\r\nd;6\r\n',
-        "sep=;\nid;Num Tokens\n1;3\n2;5\n3;2\n4;6\n",
-        "id\tlength\n1\t3\n2\t5\n3\t2\n4\t6\n".encode("utf-16"),
-        'input_ids\n"[1, 2, 3]"\n[4 5 6 7 8]\n9 10\n"11,12,13,14,15,16"\n',
-        "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n").replace("input_ids", "Input_IDs"),
-        "\n".join(map(json.dumps, DOCUMENTS)),
-        json.dumps([{"input_ids": ids} for ids in DOCUMENTS], indent=2),
-        gzip.compress(JSON_LINES.encode(), mtime=0),
-        as_npy([3, 5, 2, 6]),
-    ],
-    ids=lambda content: ascii(content[:16]),
-)
-def test_files_as_people_save_them(report, content):
-    result = report(save(content))
-    assert (result["documents"], result["tokens"], result["max_length"]) == (4, 16, 6)
-    assert (result["packs"], result["lower_bound"], result["padded_efficiency"]) == (2, 2, 0.5)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("3\n\n-5\n", "line 3: length must be a whole number from 0"),
-        ("length\n1.000\n", "line 2: length must be a whole number"),
-        ("length\n1,000\n", "line 2: 2 fields"),
-        ("3,1\n5,2\n", "line 1: 2 fields"),
-        ("id,length\na,3\nb,4\nTotal,7\n", "line 4: 'Total' looks like a sum"),
-        ("length,count\n3\n", "line 2: count must be"),
-        ("length,Length\n3,4\n", "line 1: two columns are named 'length'"),
-        ('id,length\n"a,3\nb,4\n', "line 2: bad CSV"),
-        ("id,size\n1,3\n", "found id, size. Name the right one with --column"),
-        ('{"text": "a"}\n', "Text needs --tokenizer"),
-        ('{"input_ids": [1]}\n{"input_ids": [1\n', "line 2: bad JSON"),
-        ("[\n1,\n\n2 3]", "line 4: bad JSON"),
-        ('{"input_ids": [1]}\n{"ids": [1]}\n', "line 2: input_ids is missing"),
-        ('{"input_ids": [1, null]}\n', "line 1: input_ids must be a flat list of integers"),
-        ('{"input_ids": [1, -2]}\n', "line 1: token ids must be from 0"),
-        ('{"input_ids": [1, 2], "labels": [1]}\n', "line 1 has 2 input_ids"),
-        (b"id,length\n\xe9,3\n", "line 2: this is not UTF-8"),
-        (gzip.compress(JSON_LINES.encode(), mtime=0)[:-12], "cut short"),
-        (b"PAR1 and no more", "not a whole Parquet file"),
-        ("", "no documents"),
-        ("9\n", "longer than the capacity of 8"),
-    ],
-    ids=lambda value: ascii(value[:16]),
-)
-def test_a_bad_file_is_named_with_its_line(report, content, message):
-    assert message in report(save(content))
+from packattn.packing import Collator, pack
+from packattn.packing.files import parquet, plot
+from packattn.packing.files.staging import clear_abandoned, staged
+from tests.packing.command import DOCUMENTS, in_a_scratch_folder, report, save, written  # noqa: F401
 
 
 def test_bad_options_are_refused_before_reading(report):
@@ -117,19 +20,10 @@ def test_bad_options_are_refused_before_reading(report):
     assert "--plot must end in" in report("absent", "--plot", "picture.doc")
     assert "absent" in report("absent")
     assert "no split 'train'" in report("data.jsonl", "--split", "train")
+    assert "--train-on applies to text" in report("absent", "--train-on", "assistant")
+    assert "go together" in report("absent", "--tokenizer", "absent", "--prompt-column", "a")
+    assert "--num-proc must be at least 1" in report("absent", "--num-proc", "0")
     assert "nothing for --out" in report(save("3\n"), "--out", "out")
-
-
-def test_arrow_sources(report):
-    data = datasets.Dataset.from_dict({"input_ids": DOCUMENTS, "source": list("abcd")})
-    data.to_parquet("data.parquet")
-    data.save_to_disk("saved")
-    datasets.DatasetDict(train=data, test=data.select([0])).save_to_disk("splits")
-    for source in (["data.parquet"], ["saved"], ["splits", "--split", "train"]):
-        assert report(*source, "--out", "out", "--overwrite")["columns_left_out"] == ["source"]
-        assert [ids for ids, _ in written()] == DOCUMENTS
-    assert "choose one with --split" in report("splits")
-    assert report("out", capacity=16)["documents"] == 4  # its own output is unpacked
 
 
 def test_datasets_loads_the_output_in_several_files(report, monkeypatch):
@@ -158,27 +52,6 @@ def test_masks_become_labels_and_lost_targets_are_counted(report):
 def test_empty_documents_are_counted_and_not_written(report):
     result = report(save("[[], [1, 2], []]"), "--out", "out", "--max-documents", "1")
     assert (result["empty_documents"], written()) == (2, [([1, 2], [-100, 2])])
-
-
-def test_text_is_tokenised(report):
-    from tests.hf.tiny import tokenizer
-
-    words = tokenizer()
-    words.save_pretrained("tokenizer")
-    w1, w2, w3, user, assistant = words.encode("w1 w2 w3 user assistant")
-    end = words.eos_token_id
-    question, answer = {"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}
-    chat = [user, w1, end, assistant, w2, end]
-    for content, ids, labels in [
-        ('Text;id\r\n"w1\nw2";1\r\n', [w1, w2, end], [-100, w2, end]),
-        ({"prompt": "w1 w2", "completion": " w3"}, [w1, w2, w3, end], [-100, -100, w3, end]),
-        ({"messages": [question, answer]}, chat, [-100, *chat[1:]]),
-        ({"prompt": [question], "completion": [answer]}, chat, [-100] * 4 + [w2, end]),
-    ]:
-        name = save(content if isinstance(content, str) else json.dumps(content))
-        result = report(name, "--tokenizer", "tokenizer", "--out", "out", "--overwrite")
-        assert (result["tokens"], written()) == (len(ids), [(ids, labels)])
-    assert "line 1: a prompt needs" in report(save('{"prompt": "w1"}'), "--tokenizer", "tokenizer")
 
 
 def test_nothing_is_overwritten_unasked(report, tmp_path):
@@ -228,6 +101,55 @@ def test_an_interrupted_run_leaves_things_as_they_were(report, monkeypatch, numb
         signal.signal(signal.SIGINT, handler)
     assert status == 128 + number
     assert (written(), sorted(os.listdir())) == (before, ["data", "data.jsonl", "out"])
+
+
+def test_the_report_counts_the_targets_that_are_written(report):
+    for overlong, targets in {"drop": 3, "truncate": 9, "split": 10}.items():
+        result = report("data.jsonl", "--overlong", overlong, "--out", overlong, capacity=4)
+        labels = [label for _, labels in written(overlong) for label in labels]
+        assert result["targets"] == targets == len(labels) - labels.count(-100)
+
+
+def test_show_marks_the_ids_that_are_trained_on(capsys):
+    save('{"input_ids": [1, 2, 3, 4, 5], "loss_mask": [1, 1, 0, 1, 1]}\n' * 3)
+    assert main(["pack", "data", "--capacity", "4", "--overlong", "truncate", "--show", "2"]) == 0
+    shown = "data, line {}: 5 tokens, over the capacity of 4; 2 «targets»\n1 «2» 3 «4» 5\n\n"
+    assert capsys.readouterr().out.startswith(shown.format(1) + shown.format(2) + "Documents")
+
+
+@pytest.mark.parametrize("documents", [10, 5000])
+def test_the_plot_has_one_scale(documents):
+    packs = pack(np.random.default_rng(0).integers(1, 30, documents), 64)
+    padded, packed = plot.draw(packs).axes
+    assert (padded.get_xlim(), padded.get_ylim()) == (packed.get_xlim(), packed.get_ylim())
+    for axes, rows in ((padded, documents), (packed, len(packs))):
+        room, *bars = (
+            np.ptp(path.vertices, axis=0).prod() for x in axes.collections for path in x.get_paths()
+        )
+        assert room == rows * 64
+        assert sum(bars) == pytest.approx(packs.tokens, rel=0.02)
+
+
+def test_a_rerun_clears_the_scratch_folder_of_a_killed_run(report, tmp_path):
+    report("data.jsonl", "--out", "out")
+    before = written()
+
+    def run_and_die(started):
+        with staged(tmp_path / "out") as new:
+            (tmp_path / "out").rename(new.with_name("old"))  # as between the two renames
+            started.set()
+            signal.pause()
+
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=run_and_die, args=(started := context.Event(),))
+    process.start()
+    assert started.wait(60)
+    clear_abandoned(tmp_path / "out")
+    assert len(list(tmp_path.glob(".out*"))) == 1  # a run that is alive keeps its folder
+    process.kill()
+    process.join()
+    assert "holds earlier packs" in report("data.jsonl", "--out", "out")
+    assert (written(), sorted(os.listdir())) == (before, ["data.jsonl", "out"])
 
 
 def test_the_report_in_words_with_progress(capsys):

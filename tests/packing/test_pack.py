@@ -10,8 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packattn.bench.workloads import draw, read_histogram
+from packattn.bench.workloads import draw
 from packattn.packing import pack
+from packattn.packing.files.histogram import read_histogram
 from packattn.packing.planning import best
 
 ALGORITHMS = ["best", "lpfhp", "spfhp", "nnlshp", "sequential"]

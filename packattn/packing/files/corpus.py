@@ -1,170 +1,131 @@
-"""Rows to documents. Lengths stay in memory; tokens, if they are wanted, go to disk."""
+"""All the documents of some sources. Lengths stay in memory; tokens, if wanted, go to disk."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
-import re
 from array import array
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packattn.packing.examples import IGNORE, LOSS_MASKS, TOKEN_COLUMNS, Example
-from packattn.packing.files.rows import Row, normal
-from packattn.packing.files.text import TEXT_COLUMNS, tokenise
-from packattn.packing.pieces import MAX_CAPACITY
+from packattn.packing.files.batches import Batch, BatchReader, Document, Result
+from packattn.packing.files.columns import Choice, Lengths, Schema, find_schema
+from packattn.packing.files.sources import Source
+from packattn.packing.files.workers import map_in_order
+from packattn.packing.pieces import MAX_DOCUMENTS
 
-_LENGTH_COLUMNS = ("length", "lengths", "len", "num_tokens", "n_tokens", "token_count")
-_BATCH = 256
+_BATCH_TOKENS, _FIRST_BATCH, _MOST_ROWS = 1 << 16, 16, 1024
 
 
 class Corpus:
-    """The documents of some rows.
-
-    Args:
-        column: Holds the ids, text or lengths. The default is to go by the usual names.
-        tokenizer: For text.
-        spool: A folder to keep the tokens in. Without one, only lengths are kept.
+    """Call `read`, and then use the attributes.
 
     Attributes:
         lengths: Of each document.
-        first_targets: Where each one's first target is, or its length if it has none. Rows that
-            give only lengths leave this empty.
+        counts: Of targets, documents without one, and what the chat template left out.
+        has_tokens: False if any row gave only a length.
         unused: The columns that played no part.
     """
 
+    lengths: NDArray[np.int32]
+
     def __init__(
-        self, rows: Iterable[Row], column: str | None, tokenizer: Any, spool: Path | None
+        self,
+        reader: BatchReader,
+        choice: Choice,
+        spool: IO[bytes] | None,
+        warn: Callable[[str], object],
     ) -> None:
-        self._column = None if column is None else normal(column)
-        self._tokenizer, self._spool = tokenizer, spool
-        self._lengths, self._first_targets = array("i"), array("i")
-        self.unused: set[str] = set()
-        with contextlib.ExitStack() as stack:
-            self._file = spool and stack.enter_context((spool / "tokens").open("wb"))
-            self._read(iter(rows))
-        if not self._lengths:
+        self._reader, self._choice, self._spool, self._warn = reader, choice, spool, warn
+        self._lengths, self._rows, self._tokens, self._to_show = array("i"), 0, 0, 0
+        self._repeats: list[tuple[int, NDArray[np.int32]]] = []  # from some place in `_lengths`
+        self._documents, self._forms = 0, dict[tuple[str, bool], str]()
+        self.counts, self.unused = Counter[str](), set[str]()
+        self.has_tokens = True
+
+    def read(
+        self,
+        sources: Iterable[Source],
+        processes: int,
+        advance: Callable[[int], object],
+        to_show: int,
+        show: Callable[[Document], object],
+    ) -> None:
+        """`advance` is told how many more rows were read. `show` gets the first documents."""
+        self._to_show = to_show
+        processes = processes if self._reader.encoder else 1  # else parsing is most of the work
+        results: Any = map_in_order(self._reader, self._batches(sources), processes)
+        with contextlib.closing(results):
+            for result in results:
+                for document in result.shown[: self._to_show]:
+                    self._to_show -= 1
+                    show(document)
+                self._add(result)
+                advance(result.rows)
+        if not self._documents:
             raise ValueError("the data holds no documents")
         self.lengths = np.frombuffer(self._lengths, dtype=np.int32)
-        self.first_targets = np.frombuffer(self._first_targets, dtype=np.int32)
+        if self._repeats:  # only now, so that too many are refused before they take memory
+            repeats = np.ones_like(self.lengths)
+            for start, some in self._repeats:
+                repeats[start : start + len(some)] = some
+            self.lengths = np.repeat(self.lengths, repeats)
 
-    def tokens(self) -> NDArray[np.int32]:
-        """`[tokens, 2]`: the id and label of every token of every document, mapped from disk."""
+    def tokens(self, starts: list[int], lengths: list[int]) -> NDArray[np.int32]:
+        """`[tokens, 2]`: the ids and labels of these spans of all the documents' tokens."""
         assert self._spool is not None
-        if not self.lengths.any():
-            return np.zeros((0, 2), dtype=np.int32)
-        return np.asarray(np.memmap(self._spool / "tokens", np.int32, "r")).reshape(-1, 2)
+        tokens, place = np.empty((sum(lengths), 2), np.int32), 0
+        for start, length in zip(starts, lengths, strict=True):
+            self._spool.seek(start * tokens.strides[0])
+            self._spool.readinto(tokens[place : place + length])  # type: ignore[attr-defined]
+            place += length
+        return tokens
 
-    def _read(self, rows: Any) -> None:
-        if (first := next(rows, None)) is None:
-            return
-        kind, column = self._kind_of(first)
-        used = {column, *{"length": ["count"], "ids": TOKEN_COLUMNS, "text": []}[kind]}
-        used |= {"completion"} if column == "prompt" else set()
-        rows = itertools.chain([first], rows)
-        while batch := list(itertools.islice(rows, _BATCH)):
-            for row in batch:
-                if row.values.get(column) is None:
-                    raise ValueError(f"{row.where}: {column} is missing")
-                self.unused.update(row.values.keys() - used - {""})
-            if kind == "length":
-                for row in batch:
-                    _refuse_total(row)
-                    count = _whole(row, "count") if "count" in row.values else 1
-                    self._lengths.extend(array("i", [_whole(row, column)]) * count)
-            elif kind == "ids":
-                for row in batch:
-                    self._add(row.where, _token_columns(row, column))
-            else:
-                for row, values in zip(
-                    batch, tokenise(batch, column, self._tokenizer), strict=True
-                ):
-                    self._add(row.where, values)
-        self.unused -= {"seq_lengths"}
-        self.unused |= {"token_type_ids"} & first.values.keys()
+    def _batches(self, sources: Iterable[Source]) -> Iterator[Batch]:
+        for name, rows in sources:
+            if (first := next(rows, None)) is None:
+                self._warn(f"{name} holds no rows")
+                continue
+            schema = find_schema(first, self._choice, self._reader.encoder is not None)
+            if isinstance(schema, Lengths) and (self._spool or self._to_show):
+                raise ValueError(
+                    f"{first.where}: {schema.column} holds no token ids, so there is nothing for "
+                    f"{'--out to write' if self._spool else '--show to print'}. Give input_ids, "
+                    "or text and --tokenizer"
+                )
+            rows = itertools.chain([first], rows)
+            while batch := list(itertools.islice(rows, self._batch_rows(schema))):
+                yield Batch(name, schema, batch, self._to_show)
 
-    def _kind_of(self, row: Row) -> tuple[str, str]:
-        names = TEXT_COLUMNS if self._tokenizer else ("input_ids", *_LENGTH_COLUMNS)
-        wanted = names if self._column is None else (self._column,)
-        found = [name for name in wanted if name in row.values]
-        if not found:
-            text = not self._tokenizer and not self._column and row.values.keys() & TEXT_COLUMNS
+    def _batch_rows(self, schema: Schema) -> int:
+        if isinstance(schema, Lengths):
+            return _MOST_ROWS
+        rows = _BATCH_TOKENS * self._rows // self._tokens if self._tokens else _FIRST_BATCH
+        return min(max(rows, 1), _MOST_ROWS)
+
+    def _add(self, result: Result) -> None:
+        for is_chat, where in result.forms.items():
+            self._forms.setdefault((result.source, is_chat), where)
+        text, chat = (self._forms.get((result.source, is_chat)) for is_chat in (False, True))
+        if text and chat:
+            raise ValueError(f"{text} is plain text, but {chat} is a chat")
+        self._documents += len(result.lengths) if result.repeats is None else sum(result.repeats)
+        if self._documents > MAX_DOCUMENTS:
             raise ValueError(
-                f"{row.where}: expected a column named {' or '.join(wanted[:3])}, found "
-                f"{', '.join(row.values)[:200]}. "
-                + ("Text needs --tokenizer" if text else "Name the right one with --column")
+                f"{result.source}: {self._documents:,} documents by now, over the limit of "
+                f"{MAX_DOCUMENTS:,}"
             )
-        if self._tokenizer:
-            if len(found) > 1:
-                raise ValueError(f"{row.where}: choose among {', '.join(found)} with --column")
-            return "text", found[0]
-        value = row.values[found[0]]
-        if found[0] == "input_ids" or isinstance(value, (list, np.ndarray)) or "[" in str(value):
-            return "ids", found[0]
-        if self._spool is not None:
-            raise ValueError(
-                f"{row.where}: {found[0]} holds no token ids, so there is nothing for --out to "
-                "write. Give input_ids, or text and --tokenizer"
-            )
-        return "length", found[0]
-
-    def _add(self, where: str, values: dict[str, Any]) -> None:
-        example = Example(values, where)
-        ids, labels = example.ids, example.labels
-        if len(ids) and not (ids.min() >= 0 and max(ids.max(), labels.max()) <= MAX_CAPACITY):
-            raise ValueError(f"{where}: token ids must be from 0 to 2^31 - 1")
-        start = 0
-        for length in example.lengths:
-            targets = labels[start + 1 : start + length] != IGNORE
-            self._lengths.append(length)
-            self._first_targets.append(int(targets.argmax()) + 1 if targets.any() else length)
-            start += length
-        if self._file:
-            self._file.write(np.stack([ids, labels], axis=1).astype(np.int32).tobytes())
-
-
-def _refuse_total(row: Row) -> None:
-    label = next(iter(row.values.values()))
-    if isinstance(label, str) and label.strip(" :").lower() in ("total", "totals", "grand total"):
-        raise ValueError(f"{row.where}: {label!r} looks like a sum of the other rows; remove it")
-
-
-def _whole(row: Row, column: str) -> int:
-    value = row.values.get(column)
-    # A data frame writes 12 as 12.0. But 1.000 may be a thousand, so it is refused.
-    match = re.fullmatch(r"\+?[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?", str(value).strip())
-    number = float(match[0]) if match else -1.0
-    if not (0 <= number <= MAX_CAPACITY and number.is_integer()):
-        raise ValueError(
-            f"{row.where}: {column} must be a whole number from 0 to 2^31 - 1, with no "
-            f"separators; got {str(value)[:40]!r}"
-        )
-    return int(number)
-
-
-def _token_columns(row: Row, column: str) -> dict[str, Any]:
-    values = {"input_ids": _as_list(row, column)}
-    for name in ("labels", "attention_mask", "seq_lengths", *LOSS_MASKS):
-        if row.values.get(name) is not None:
-            values[name] = _as_list(row, name)
-    if np.isscalar(values.get("labels")):
-        raise ValueError(f"{row.where}: labels must have one entry for each token")
-    return values
-
-
-def _as_list(row: Row, column: str) -> Any:
-    """In CSV a list is text, such as `[1, 2]` or `1 2`."""
-    value = row.values[column]
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads("[" + ",".join(re.findall(r"[^\s,]+", value.strip(" []"))).lower() + "]")
-    except json.JSONDecodeError:
-        raise ValueError(
-            f"{row.where}: {column} must be a list of integers, got {value[:40]!r}"
-        ) from None
+        if result.repeats is not None:
+            self.has_tokens = False
+            if set(result.repeats) - {1}:
+                self._repeats.append((len(self._lengths), np.array(result.repeats, np.int32)))
+        self._lengths.extend(result.lengths)
+        self._rows, self._tokens = self._rows + result.rows, self._tokens + sum(result.lengths)
+        self.counts.update(result.counts)
+        self.unused |= result.unused
+        if self._spool:
+            self._spool.write(result.tokens)

@@ -69,7 +69,6 @@ def _is_packs(path: Path) -> bool:
 
 
 def _tables(corpus: Corpus, packs: Packs, groups: list[range], schema: Any) -> Iterator[Any]:
-    tokens = corpus.tokens()
     origins = np.cumsum(corpus.lengths, dtype=np.int64) - corpus.lengths
     for group in groups:
         # TRL miscounts positions after a document of length 0, so those are left out.
@@ -79,10 +78,8 @@ def _tables(corpus: Corpus, packs: Packs, groups: list[range], schema: Any) -> I
         documents, starts, stops = flat.reshape(-1, 3).T
         lengths = stops - starts
         firsts = np.concatenate([[0], np.cumsum(lengths)])  # of each span, in this table
-        source = np.arange(firsts[-1]) + np.repeat(
-            origins[documents] + starts - firsts[:-1], lengths
-        )
-        ids, labels = tokens[source].T.copy()
+        places = origins[documents] + starts
+        ids, labels = corpus.tokens(places.tolist(), lengths.tolist()).T.copy()
         labels[firsts[:-1]] = IGNORE
         by_span = np.cumsum([0, *map(len, spans)])
         columns = [(firsts[by_span], ids), (firsts[by_span], labels)]

@@ -1,0 +1,114 @@
+"""Finds the assistant's turns in a chat template that has no `{% generation %}` markers.
+
+A turn is what the template adds to the generation prompt when that turn is the chat's last. Most
+templates keep it so as the chat goes on. Qwen3's and others drop a turn's reasoning once the user
+has spoken again, so each turn is put back as it was generated, as in TRL's training templates.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from packattn.packing.text.messages import PROBE, Chat
+
+Render: TypeAlias = Callable[..., str]  # takes a chat, and `add_generation_prompt`
+Span: TypeAlias = tuple[int, int]  # of characters
+
+_CHECKED = 16  # characters at the end of a turn, which must be the same wherever it is rendered
+
+
+def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
+    sizes = range(1, min(len(a), len(b)) + 1)
+    return bisect.bisect_left(sizes, True, key=lambda size: a[:size] != b[:size])
+
+
+class TurnFinder:
+    """For one template, which `render` applies with no arguments of a chat's own.
+
+    Attributes:
+        ends_turns: Whether anything follows the assistant's content, to teach a model to stop.
+    """
+
+    def __init__(self, tokenizer: Any, render: Render) -> None:
+        def after_probe(chat: Chat, **options: Any) -> str:
+            return render(chat, **options).partition(PROBE)[2]
+
+        user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}
+        last, earlier = after_probe([user, answer]), after_probe([user, answer, user])
+        both = tokenizer([last, earlier], add_special_tokens=False, return_offsets_mapping=True)
+        shared = max(common_prefix(*both["input_ids"]), 1)
+        # Llama 3.1's first template adds the generation prompt whether or not it is asked to.
+        question = [user | {"content": PROBE}]
+        prompts = last == after_probe(question) == after_probe(question, add_generation_prompt=True)
+        offsets = both["offset_mapping"][1][: 1 if prompts else shared]
+        # What follows the content of a turn that is not the last, and of one that is.
+        self._ending = earlier[: offsets[-1][1]] if offsets else ""
+        self._last_ending = self._ending if prompts else last
+        self._unasked = last.removeprefix(self._last_ending)
+        self.ends_turns = bool(last.strip())
+
+    def __call__(self, chat: Chat, render: Render) -> tuple[str, list[Span]]:
+        """The chat's text, and where each turn of the assistant's is in it."""
+        turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+        text, spans, so_far = "", list[Span](), ""
+        for stop in sorted({*(turn + 1 for turn in turns), len(chat)}):
+            part, joint = chat[:stop], len(so_far)
+            rendered = render(part).removesuffix(self._unasked)
+            is_turn = part[-1]["role"] == "assistant"
+            start = _start_of_last_turn(part, rendered, render) if is_turn else len(rendered)
+            if not rendered.startswith(so_far):
+                if text.endswith(self._last_ending):
+                    text = text.removesuffix(self._last_ending) + self._ending
+                    spans[-1] = spans[-1][0], len(text)
+                turn = turns[len(spans) - 1]
+                joint = self._end_of_turn(part, turn, text, rendered[:start], render)
+            if start < joint:
+                raise _lost(stop - 1)
+            if is_turn:
+                spans.append((len(text) + start - joint, len(text) + len(rendered) - joint))
+            text, so_far = text + rendered[joint:], rendered
+        return text + self._unasked, spans
+
+    def _end_of_turn(self, chat: Chat, turn: int, text: str, rendered: str, render: Render) -> int:
+        """Where `rendered` has the end of the turn that `text` ends with.
+
+        That is the last ending before the later messages, which are found by changing them.
+        """
+        later = [
+            x if x["role"] == "assistant" else x | {"content": PROBE} for x in chat[turn + 1 :]
+        ]
+        limit = common_prefix(rendered, render(chat[: turn + 1] + later))
+        before, ending, _ = rendered[:limit].rpartition(self._ending or PROBE)
+        answer = str(chat[turn].get("content") or "").rpartition("</think>")[2].strip()
+        checked = _CHECKED if chat[turn].get("tool_calls") else min(_CHECKED, len(answer))
+        expected = text.removesuffix(ending).rstrip()
+        if not ending or not before.rstrip().endswith(expected[len(expected) - checked :]):
+            raise _lost(turn)
+        return len(before) + len(ending)
+
+
+def _start_of_last_turn(chat: Chat, rendered: str, render: Render) -> int:
+    *history, answer = chat
+    if not history:  # a template cannot render an empty chat
+        return common_prefix(rendered, render([{"role": "assistant", "content": PROBE}]))
+    prompt = render(history, add_generation_prompt=True)
+    if rendered.startswith(prompt):
+        return len(prompt)
+    # The template starts the answer otherwise than it prompts for one, or rewrites the history.
+    header = prompt[common_prefix(prompt, render(history)) :]
+    if (shared := common_prefix(prompt, rendered)) > len(prompt) - len(header):
+        return shared
+    content = common_prefix(rendered, render([*history, {"role": "assistant", "content": PROBE}]))
+    found = rendered.rfind(header, 0, content) if header else -1
+    if found < 0 and answer.get("tool_calls"):
+        raise _lost(len(history))
+    return content if found < 0 else found + len(header)
+
+
+def _lost(turn: int) -> ValueError:
+    return ValueError(
+        f"cannot tell where the chat template puts message {turn}, which is the assistant's. Give "
+        "a template with {% generation %} and {% endgeneration %} around the assistant's text"
+    )

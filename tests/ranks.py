@@ -21,9 +21,9 @@ def run_on_ranks(function, *arguments, world_size=2):
         ]
 
 
-def set_torchrun_variables(rank):
-    """For one of two ranks. `Trainer` finds its place by these."""
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+def set_torchrun_variables(rank, ranks=2):
+    """`Trainer` finds its place by these."""
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
 
 

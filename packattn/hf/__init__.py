@@ -28,7 +28,10 @@ auto/                    `auto_pack`
 trainer.py               `PackedTrainer`
 trainer_arguments.py     which of `Trainer`'s arguments it honours, refuses or warns of
 trainer_data.py          its data sets' columns and lengths
-trainer_images.py        what images add to those
+trainer_text.py          their text and chats
+trainer_stream.py        its loader for an iterable data set
+trainer_eval.py          evaluation with no padding
+trainer_images.py        what images add to its data
 trainer_loss.py          one batch's part of a step's loss
 trainer_liger.py         weights in Liger's fused loss
 trainer_noise.py         NEFTune, by document

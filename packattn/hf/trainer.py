@@ -1,12 +1,6 @@
 """transformers' `Trainer`, with packattn's sampler, collator and loss.
 
-trainer_arguments.py  which of `Trainer`'s arguments are honoured, and which refused
-trainer_data.py       the columns and lengths of a data set
-trainer_images.py     what images add to those
-trainer_loss.py       a batch's loss, with the model's auxiliary terms
-trainer_liger.py      weights for Liger's fused loss
-trainer_noise.py      NEFTune's noise, by document
-trainer_resume.py     the sampler's state in checkpoints
+The `trainer_*.py` files beside this one hold its parts, and `__init__.py` lists them.
 """
 
 from __future__ import annotations
@@ -15,36 +9,50 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint, seed_worker
 
-from packattn.hf import transformers_private
+from packattn.hf import trainer_text, transformers_private
 from packattn.hf.trainer_arguments import check_trainer, unwrap, warn_of_unknown
 from packattn.hf.trainer_data import ExampleReader
+from packattn.hf.trainer_eval import join_rows, split_rows
 from packattn.hf.trainer_loss import ModelLoss, OptimizerStep, is_real
 from packattn.hf.trainer_noise import DocumentNoise
-from packattn.hf.trainer_resume import Checkpoint, PackedLoader, PackedSamplerState, tokens_digest
+from packattn.hf.trainer_resume import (
+    Checkpoint,
+    PackedLoader,
+    PackedSamplerState,
+    Start,
+    tokens_digest,
+)
+from packattn.hf.trainer_stream import StreamLoader
 from packattn.packing import PackedBatchSampler, StepLoss
 from packattn.packing.columns import check_ignored
 from packattn.packing.loss import Average
 from packattn.packing.pieces import check_choice, check_integer
+from packattn.packing.text.encoder import TrainOn
 
 
 class PackedTrainer(Trainer):  # type: ignore[misc]
     """Trains a causal language model on packs. It takes `Trainer`'s arguments, and these.
 
     `per_device_train_batch_size` counts packs, which are joined into one row with no padding.
-    Evaluation is not packed, so `compute_metrics` sees a row for each example, as with `Trainer`.
+    `per_device_eval_batch_size` counts examples, which are joined likewise, and `compute_metrics`
+    still sees a row for each. Rows of text or chats are tokenised with `processing_class`.
 
     Args:
         capacity: The most tokens in a pack.
         average: The training loss is the mean by "token" or by "document", over each whole step.
         overlong: "error", "drop" or "truncate", for training documents over the capacity.
         ignore_columns: Columns to leave out unread, even if the model would use them.
+        train_on: In text and chats, the targets are every token but a prompt's ("auto"), or only
+            the turns of the "assistant".
+        buffer_size: How many examples of an iterable data set each worker packs at a time.
     """
 
     def __init__(
@@ -54,8 +62,11 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         average: Average = "token",
         overlong: Literal["error", "drop", "truncate"] = "error",
         ignore_columns: Iterable[str] = (),
+        train_on: TrainOn = "auto",
+        buffer_size: int = 4096,
         **kwargs: Any,
     ) -> None:
+        check_choice(train_on, "train_on", get_args(TrainOn))
         check_choice(average, "average", ("token", "document"))
         check_choice(overlong, "overlong", ("error", "drop", "truncate"))
         if kwargs.get("data_collator") is not None or args[2:3] not in ((), (None,)):
@@ -66,6 +77,9 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         self._capacity = check_integer(capacity, "capacity")
         self._average, self._overlong = average, overlong
         self._ignored = check_ignored(ignore_columns)
+        self._train_on, self._buffer_size = train_on, check_integer(buffer_size, "buffer_size")
+        self._stream: StreamLoader | None = None
+        self._start: Start | None = None  # where a resumed run goes on, if its step does not say
         self._step: OptimizerStep | None = None
         self._model_loss: ModelLoss | None = None
         self._checkpoint: Checkpoint | None = None
@@ -76,7 +90,8 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         reader = self._reader()
         self.data_collator = self._eval_collator = reader.collate_padded
         # `remove_unused_columns` would drop loss masks, boundaries and what is to be refused.
-        transformers_private.keep_dataset_columns(self, sorted(reader.carried | reader.refused))
+        kept = reader.carried | reader.refused | trainer_text.COLUMNS
+        transformers_private.keep_dataset_columns(self, sorted(kept))
         self.add_callback(PackedSamplerState)
 
     def train(
@@ -88,13 +103,13 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._checkpoint = None
+            self._checkpoint = self._stream = None
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Not prepared by accelerate, which would shard again what the sampler has sharded."""
         dataset, args, reader = self.train_dataset, self.args, self._reader()
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise ValueError("PackedTrainer needs a train_dataset with a length and indices")
+        if dataset is None:
+            raise ValueError("PackedTrainer needs a train_dataset")
         if self.data_collator is not self._eval_collator:
             warnings.warn("PackedTrainer uses data_collator for evaluation only", stacklevel=2)
         options: dict[str, Any] = {
@@ -103,9 +118,22 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             "seed": int(args.seed if args.data_seed is None else args.data_seed),
             "overlong": self._overlong,
         }
+        loading = {
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        }
+        rows = transformers_private.train_batch_size(self)
+        overlong: Any = "truncate" if self._overlong == "truncate" else "error"
+        collate = partial(reader.collate_packed, capacity=self._capacity, overlong=overlong)
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            options |= {"rank": args.process_index, "buffer_size": self._buffer_size}
+            return StreamLoader(dataset, reader, rows, collate, options, **loading)
+
         counts_padding = self._checkpoint is not None and self._checkpoint.counts_padding
         lengths = reader.lengths(dataset, counts_padding, args.length_column_name)
-        rows = transformers_private.train_batch_size(self)
         make_sampler = partial(PackedBatchSampler, lengths, rank=args.process_index, **options)
         sampler = make_sampler(rows=rows)
         if sampler.packs.lost_tokens:
@@ -114,22 +142,12 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
                 f"{sampler.packs.overlong_documents:,} documents",
                 stacklevel=2,
             )
-        overlong: Any = "truncate" if self._overlong == "truncate" else "error"
-        collate = partial(reader.collate_packed, capacity=self._capacity, overlong=overlong)
         if args.world_size > 1:
             stand_in = reader.shortest_with_images(dataset, lengths, self._capacity)
             collate = partial(collate, stand_in=stand_in)
-        workers = args.dataloader_num_workers
+        seed = partial(seed_worker, num_workers=loading["num_workers"], rank=args.process_index)
         loader = PackedLoader(
-            dataset,
-            batch_sampler=sampler,
-            collate_fn=collate,
-            num_workers=workers,
-            pin_memory=args.dataloader_pin_memory,
-            persistent_workers=args.dataloader_persistent_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
-            worker_init_fn=partial(seed_worker, num_workers=workers, rank=args.process_index),
+            dataset, batch_sampler=sampler, collate_fn=collate, worker_init_fn=seed, **loading
         )
         loader.make_sampler, loader.counts_padding = make_sampler, counts_padding
         loader.settings = options | {
@@ -139,22 +157,46 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         }
         return loader
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        if isinstance(data, IterableDataset) and self.args.world_size > 1:
+            return self.get_test_dataloader(data)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        # accelerate shares a stream among ranks only in batches of one shape, or with repeats.
+        is_shared = isinstance(test_dataset, IterableDataset) and self.args.world_size > 1
+        return super().get_test_dataloader(list(test_dataset) if is_shared else test_dataset)
+
     def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
         """Runs as training begins, after `model_init`, Liger or a search has made its changes."""
         check_trainer(self)
-        if self._checkpoint is not None and isinstance(dataloader, PackedLoader):
-            self._checkpoint.check(dataloader)
+        # First, since a resume changes the loader's length until the next epoch.
+        values = super().set_initial_training_values(args, dataloader)
+        self._stream = dataloader if isinstance(dataloader, StreamLoader) else None
+        self._start = None if self._checkpoint is None else self._checkpoint.resume(dataloader)
         if self.neftune_noise_alpha is not None:
             self._noise = DocumentNoise(self.neftune_noise_alpha)
             embeddings = unwrap(self.model).get_input_embeddings()
             transformers_private.replace_neftune_hook(self, embeddings, self._noise.add)
         self._documents, self._model_loss = 0, None
-        return super().set_initial_training_values(args, dataloader)
+        if self._start is None or self._stream is not None:
+            return values
+        epochs, steps = self._start.run_length(args, steps_in_an_epoch=values[1])
+        return (epochs, *values[1:-1], steps)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
         batches = list(itertools.islice(epoch_iterator, num_batches))
+        if self._stream is not None:
+            self._check_ranks_agree(self._stream.checksum if batches else -1, device)
+            if not batches:
+                self.control.should_epoch_stop = True
+                return [], None
+            # transformers 5.17 does not take a stream's last step unless that is whole.
+            batches[:0] = [self._stream.filler() for _ in range(num_batches - len(batches))]
         loss = StepLoss(batches, average=self._average)
         counts = torch.tensor([_tokens_and_documents(batch) for batch in batches]).sum(0)
         tokens, documents = self.accelerator.reduce(counts.to(device), "sum").tolist()
@@ -181,6 +223,22 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         loss, outputs = self._model_loss(model, inputs, self._step)
         return (loss, outputs) if return_outputs else loss
 
+    def prediction_step(
+        self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        real = inputs.get("attention_mask") if self.data_collator is self._eval_collator else None
+        if real is None or real.ndim != 2 or "labels" not in inputs or not real.any():
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        loss, outputs, labels = super().prediction_step(model, join_rows(inputs), *args, **kwargs)
+        labels = None if labels is None else inputs["labels"].to(labels.device)
+        return loss, split_rows(outputs, real.bool()), labels
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        is_checkpoint = _internal_call and self.args.should_save
+        if self._stream is not None and output_dir is not None and is_checkpoint:
+            self._stream.save(Path(output_dir))
+
     def floating_point_ops(self, inputs: Mapping[str, Any]) -> Any:
         return super().floating_point_ops(_real_tokens(inputs))
 
@@ -190,9 +248,20 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             logs["train_samples_per_second"] = round(self._documents / logs["train_runtime"], 3)
         super().log(logs, *args, **kwargs)
 
+    def _check_ranks_agree(self, checksum: int, device: torch.device) -> None:
+        if self.args.world_size > 1:
+            checksums = self.accelerator.gather(torch.tensor([checksum], device=device))
+            if len(checksums.unique()) > 1:
+                raise ValueError(
+                    "the ranks read different examples from train_dataset, so most would be lost. "
+                    "PackedTrainer shards it: give every rank the whole of it, with the same seed"
+                )
+
     def _reader(self) -> ExampleReader:
         remove_unused = self.args.remove_unused_columns
-        return ExampleReader(unwrap(self.model), self.label_names, self._ignored, remove_unused)
+        text = trainer_text.TextReader(self.processing_class, self._train_on, self._ignored)
+        model = unwrap(self.model)
+        return ExampleReader(model, self.label_names, self._ignored, remove_unused, text)
 
 
 def _tokens_and_documents(batch: Mapping[str, Any]) -> tuple[int, int]:
@@ -208,4 +277,5 @@ def _real_tokens(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
+transformers_private.let_trainer_choose_start(PackedTrainer)
 transformers_private.count_input_tokens_as(PackedTrainer, _real_tokens)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from packattn.hf.trainer_images import ImageRules, as_padding
+from packattn.hf.trainer_text import TextReader
 from packattn.packing import Collator, columns
 from packattn.packing.examples import IGNORE, Example, unbatched
 from packattn.packing.images import IMAGE_COLUMNS, has_images, join_images
@@ -31,7 +32,12 @@ class ExampleReader:
     """
 
     def __init__(
-        self, model: Any, label_names: Sequence[str], ignored: frozenset[str], remove_unused: bool
+        self,
+        model: Any,
+        label_names: Sequence[str],
+        ignored: frozenset[str],
+        remove_unused: bool,
+        text: TextReader | None = None,
     ) -> None:
         used = _forward_parameters(model) | {*label_names} | columns.KEYWORD_INPUTS
         self._typed = "token_type_ids" in used
@@ -44,9 +50,10 @@ class ExampleReader:
         self.carried = read - ignored - unused
         self.refused = used - read - ignored
         self._ignored, self._remove_unused = ignored, remove_unused
+        self._text = text or TextReader(None, "auto", ignored)
 
     def read(self, dataset: Any, index: int) -> Example:
-        return Example(self._select(dataset[index], f"example {index}"), f"example {index}")
+        return Example(self.select(dataset[index], f"example {index}"), f"example {index}")
 
     def lengths(self, dataset: Any, counts_padding: bool, length_column: str) -> Any:
         """The real tokens of each row. With `counts_padding`, what an Arrow row stores."""
@@ -58,7 +65,8 @@ class ExampleReader:
                 return lengths
         if self._images and (lengths := self._stored_lengths(dataset, length_column)) is not None:
             return lengths
-        return [len(self.read(dataset, index).ids) for index in range(len(dataset))]
+        with self._text.counting():
+            return [len(self.read(dataset, index).ids) for index in range(len(dataset))]
 
     def shortest_with_images(self, dataset: Any, lengths: Any, capacity: int) -> Any:
         """The shortest example that has images, if it fits a pack. Or else None."""
@@ -67,7 +75,7 @@ class ExampleReader:
             return None
         order = np.argsort(lengths, kind="stable")
         fitting = order[np.asarray(lengths)[order] <= capacity].tolist()
-        rows = (self._select(dataset[index], f"example {index}") for index in fitting)
+        rows = (self.select(dataset[index], f"example {index}") for index in fitting)
         return next(filter(has_images, rows), None)
 
     def collate_packed(
@@ -81,7 +89,7 @@ class ExampleReader:
 
         Ranks wait for each other in a tower's collectives, so all must run it if one does.
         """
-        rows = [self._select(row, f"example {index}") for index, row in enumerate(examples)]
+        rows = [self.select(row, f"example {index}") for index, row in enumerate(examples)]
         if overlong == "truncate":
             if self._images:
                 self._images.refuse_cuts(rows, capacity)
@@ -98,7 +106,7 @@ class ExampleReader:
     def collate_padded(self, examples: Sequence[Any]) -> dict[str, Any]:
         """For evaluation: one example in each row."""
         collate = Collator(targets="next_token")
-        selected = [self._select(row, "an example to evaluate") for row in examples]
+        selected = [self.select(row, "an example to evaluate") for row in examples]
         rows = [collate([row]) for row in self._typed_alike(selected)]
         if len({"token_type_ids" in row for row in rows}) > 1:
             raise ValueError("an example lacks token_type_ids, which others in the batch have")
@@ -133,7 +141,9 @@ class ExampleReader:
                 return None
         return lengths
 
-    def _select(self, row: Any, name: str) -> Any:
+    def select(self, row: Any, name: str) -> Any:
+        """The row's tokens, with the other columns that the model is to get."""
+        row = self._text.tokenised(row, name)
         if not isinstance(row, Mapping) or "input_ids" not in row:
             return row  # bare ids, or a row that `Example` refuses
         row = {key: value for key, value in unbatched(row).items() if key not in self._ignored}

@@ -215,6 +215,30 @@ def count_input_tokens_as(trainer_class: Any, real_tokens: Callable[[Any], Any])
     trainer_class._track_num_input_tokens = lambda self, batch: track(self, real_tokens(batch))
 
 
+def let_trainer_choose_start(trainer_class: Any) -> None:
+    """`Trainer` finds its place in the data from the step. This has it ask `trainer._start` first.
+
+    That is None, or has the `epoch` to begin with, and how many `batches` are left of it if that is
+    known. The loader must then be in place already, since nothing is skipped.
+    """
+    init, run = (getattr(trainer_class, x, None) for x in ("_init_training_state", "_run_epoch"))
+    counts = {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"}
+    if init is None or run is None or not counts <= inspect.signature(run).parameters.keys():
+        raise _changed("`Trainer._init_training_state` and `_run_epoch` should place an epoch")
+
+    def init_training_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        epoch_and_skip = init(self, *args, **kwargs)
+        return epoch_and_skip if self._start is None else (self._start.epoch, 0)
+
+    def run_epoch(self: Any, **kwargs: Any) -> Any:
+        if (start := self._start) and start.batches and start.epoch == kwargs["epoch"]:
+            steps = -(-start.batches // self.args.gradient_accumulation_steps)
+            kwargs |= {"steps_in_epoch": start.batches, "num_update_steps_per_epoch": steps}
+        return run(self, **kwargs)
+
+    trainer_class._init_training_state, trainer_class._run_epoch = init_training_state, run_epoch
+
+
 def replace_neftune_hook(trainer: Any, embeddings: Any, hook: Callable[..., Any]) -> None:
     """`Trainer` then removes this hook when training ends, as it would its own."""
     if not hasattr(trainer, "neftune_hook_handle"):

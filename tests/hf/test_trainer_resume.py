@@ -28,7 +28,10 @@ def run(checkpoint=None, data=DOCUMENTS, capacity=64, **options):
     epoch = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 2}
     calls = watch(model := small())
     packed(model, data, arguments(**epoch | options), capacity=capacity).train(checkpoint)
-    return [(call["input_ids"][call["position_ids"] == 0] - 5).tolist() for call in calls]
+    return [
+        (call["input_ids"][(call["position_ids"] == 0) & (call["seq_idx"] >= 0)] - 5).tolist()
+        for call in calls
+    ]
 
 
 def flat(batches):
@@ -74,8 +77,7 @@ def test_the_rest_of_the_epoch_follows(saved, options):
         ({"capacity": 48}, "capacity was 64 and is 48"),
         ({"capacity": 66}, "capacity was 64 and is 66"),  # as many packs, but other ones
         ({"seed": 7}, "seed was 42 and is 7"),
-        ({"per_device_train_batch_size": 1}, "per_device_train_batch_size was 2 and is 1"),
-        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps was 1 and is 2"),
+        ({"capacity": 48, "per_device_train_batch_size": 1}, "capacity was 64 and is 48"),
         ({"data": DOCUMENTS[1:]}, "train_dataset was"),
         ({"data": [{"input_ids": [5] * len(x["input_ids"])} for x in DOCUMENTS]}, "train_dataset"),
     ],
@@ -83,6 +85,23 @@ def test_the_rest_of_the_epoch_follows(saved, options):
 def test_a_change_that_would_repeat_documents_is_named(saved, change, cause):
     with pytest.raises(ValueError, match=f"would repeat some documents and skip others: {cause}"):
         run(saved[0] / "checkpoint-2", **change)
+
+
+@pytest.mark.parametrize(("rows", "accumulation"), [(1, 1), (1, 4), (3, 1), (2, 2)])
+def test_the_batch_size_may_change_and_the_run_resume_again(saved, rows, accumulation):
+    folder, batches = saved
+    options = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation}
+    options |= {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
+    seen = flat(run(folder / "checkpoint-1", **options))
+    left = len(flat(batches[1:]))
+    assert (seen[:left], sorted(seen[left:])) == (flat(batches[1:]), list(range(24)))
+    last = max(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name[11:]))
+    progress = json.loads((last / "trainer_state.json").read_text())
+    assert (progress["epoch"], progress["global_step"]) == (2, progress["max_steps"])
+
+    again = flat(run("out/checkpoint-2", **options))
+    step = packed(data=DOCUMENTS, capacity=64).get_train_dataloader().batch_sampler.packs
+    assert again == seen[len(flat(step[2 : 2 + rows * accumulation])) :]
 
 
 def test_the_last_checkpoint_is_checked_too(saved):
@@ -140,18 +159,18 @@ def test_a_run_that_took_padding_for_tokens_keeps_its_packs(monkeypatch):
     assert run("out/checkpoint-3", **options) == batches[3:]
 
 
-def on_a_rank(rank, folder, checkpoint):
-    set_torchrun_variables(rank)
+def on_a_rank(rank, ranks, folder, checkpoint):
+    set_torchrun_variables(rank, ranks)
     os.chdir(folder)
-    options = {"ddp_backend": "gloo", "per_device_train_batch_size": 1}
-    with pytest.raises(ValueError, match="world_size was 1 and is 2"):
-        run(checkpoint, **options)
-    return run(save_strategy="steps", save_steps=1, **options)
+    options = {"ddp_backend": "gloo", "per_device_train_batch_size": 1, "capacity": 32}
+    return run(checkpoint, output_dir=f"{ranks}", save_strategy="steps", save_steps=1, **options)
 
 
 @pytest.mark.slow
-def test_another_world_size_is_refused(saved, tmp_path):
-    ranks = run_on_ranks(on_a_rank, tmp_path, saved[0] / "checkpoint-2")
-    assert sorted(flat(ranks[0] + ranks[1])) == list(range(24))
-    with pytest.raises(ValueError, match="world_size was 2 and is 1"):
-        run("out/checkpoint-2")
+def test_a_run_moves_from_4_ranks_to_3_and_to_1(tmp_path):
+    four = run_on_ranks(on_a_rank, 4, tmp_path, None, world_size=4)
+    three = run_on_ranks(on_a_rank, 3, tmp_path, "4/checkpoint-2", world_size=3)
+    one = run("3/checkpoint-3", capacity=32)
+    before = [batch for rank in four for batch in rank[:2]]
+    for after in flat(three), [rank[0] for rank in three] + one:
+        assert sorted(flat(before + after)) == list(range(24))

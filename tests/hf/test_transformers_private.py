@@ -71,6 +71,8 @@ def test_the_trainer_has_renamed_its_attributes():
         transformers_private.train_batch_size(SimpleNamespace())
     with changed("_track_num_input_tokens"):
         transformers_private.count_input_tokens_as(SimpleNamespace, dict)
+    with changed("_init_training_state"):
+        transformers_private.let_trainer_choose_start(SimpleNamespace)
     with changed("neftune_hook_handle"):
         transformers_private.replace_neftune_hook(SimpleNamespace(), None, print)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import inspect
 import json
 import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -23,7 +25,8 @@ from packattn.packing.text.turns import TurnFinder, common_prefix
 TrainOn: TypeAlias = Literal["auto", "assistant"]
 
 _MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_QUIET = {"verbose": False}  # else a document over `model_max_length` logs a warning
+# Without `verbose`, a document over `model_max_length` logs a warning.
+_OPTIONS = {"verbose": False, "return_attention_mask": False}
 
 
 class Encoded(NamedTuple):
@@ -64,7 +67,7 @@ class Encoder:
         def encode(text: str) -> list[int]:
             start = self.tokenizer.bos_token
             has_start = bool(start) and text.startswith(start)
-            return list(self.tokenizer.encode(text, add_special_tokens=not has_start, **_QUIET))
+            return list(self.tokenizer.encode(text, add_special_tokens=not has_start, **_OPTIONS))
 
         prompt, text, _ = document
         if prompt is None and self.train_on == "assistant":
@@ -109,18 +112,19 @@ class Encoder:
         spans = spans[sum(message["role"] == "assistant" for message in prompt) :]
         self.counts["turns_with_no_end"] += len(spans) * (not self._turns.ends_turns)
         encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, **_QUIET
+            text, add_special_tokens=False, return_offsets_mapping=True, **_OPTIONS
         )
-        starts, stops = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        targets = np.zeros(len(starts), bool)
-        for start, stop in spans:
-            targets |= (stops > start) & (starts < stop)
+        offsets = encoded["offset_mapping"]
+        targets = np.zeros(len(offsets), bool)
+        for start, stop in spans:  # a token that is partly inside is a target
+            first = bisect.bisect_right(offsets, start, key=itemgetter(1))
+            targets[first : bisect.bisect_left(offsets, stop, key=itemgetter(0))] = True
         return encoded["input_ids"], targets
 
     def _apply(self, chat: Chat, /, **arguments: Any) -> Any:
         try:
             return self.tokenizer.apply_chat_template(
-                chat, return_dict=True, tokenizer_kwargs=_QUIET, **arguments
+                chat, return_dict=True, tokenizer_kwargs=_OPTIONS, **arguments
             )
         except Exception as error:  # a template is a program, and may raise anything
             # A tool call has no content. Some templates need that so, and others need a string.

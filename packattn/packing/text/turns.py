@@ -48,28 +48,49 @@ class TurnFinder:
         self._last_ending = self._ending if prompts else last
         self._unasked = last.removeprefix(self._last_ending)
         self.ends_turns = bool(last.strip())
+        # What a later question has around it, from the turn before it to the generation prompt.
+        link = after_probe([user, answer, *question], add_generation_prompt=True).partition(PROBE)
+        self._link = link[::2] if self._ending and link[2] else None
 
     def __call__(self, chat: Chat, render: Render) -> tuple[str, list[Span]]:
         """The chat's text, and where each turn of the assistant's is in it."""
         turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
         text, spans, so_far = "", list[Span](), ""
         for stop in sorted({*(turn + 1 for turn in turns), len(chat)}):
-            part, joint = chat[:stop], len(so_far)
+            part = chat[:stop]
             rendered = render(part).removesuffix(self._unasked)
-            is_turn = part[-1]["role"] == "assistant"
-            start = _start_of_last_turn(part, rendered, render) if is_turn else len(rendered)
-            if not rendered.startswith(so_far):
-                if text.endswith(self._last_ending):
-                    text = text.removesuffix(self._last_ending) + self._ending
-                    spans[-1] = spans[-1][0], len(text)
-                turn = turns[len(spans) - 1]
-                joint = self._end_of_turn(part, turn, text, rendered[:start], render)
+            is_turn, is_rewritten = part[-1]["role"] == "assistant", not rendered.startswith(so_far)
+            if is_rewritten and text.endswith(self._last_ending):
+                text = text.removesuffix(self._last_ending) + self._ending
+                spans[-1] = spans[-1][0], len(text)
+            # From `joint` on, `rendered` is new. From `start` on, it is the assistant's.
+            joint, start = len(so_far), len(rendered)
+            if is_turn and spans and (found := self._link_in(rendered, part, text[: spans[0][0]])):
+                joint, start = found if is_rewritten else (joint, found[1])
+            else:
+                start = _start_of_last_turn(part, rendered, render) if is_turn else start
+                if is_rewritten:
+                    turn = turns[len(spans) - 1]
+                    joint = self._end_of_turn(part, turn, text, rendered[:start], render)
             if start < joint:
                 raise _lost(stop - 1)
             if is_turn:
                 spans.append((len(text) + start - joint, len(text) + len(rendered) - joint))
             text, so_far = text + rendered[joint:], rendered
         return text + self._unasked, spans
+
+    def _link_in(self, rendered: str, chat: Chat, first_prompt: str) -> Span | None:
+        """Spares two renderings, if one question lies between the last two turns in the usual way.
+
+        The chat's first prompt shows whether its arguments have changed the generation prompt.
+        """
+        if self._link is None or [x["role"] for x in chat[-3:-1]] != ["assistant", "user"]:
+            return None
+        before, after = self._link
+        link = f"{before}{chat[-2].get('content')}{after}"
+        if not first_prompt.endswith(after) or rendered.count(link) != 1:
+            return None
+        return (place := rendered.index(link)) + len(self._ending), place + len(link)
 
     def _end_of_turn(self, chat: Chat, turn: int, text: str, rendered: str, render: Render) -> int:
         """Where `rendered` has the end of the turn that `text` ends with.

@@ -16,8 +16,8 @@ from typing import Any, get_args
 from packattn import cli
 from packattn.packing import pack
 from packattn.packing.files import show
-from packattn.packing.files.batches import BatchReader, Document
-from packattn.packing.files.columns import Choice
+from packattn.packing.files.batches import BatchReader, ShownDocument
+from packattn.packing.files.columns import ColumnChoice
 from packattn.packing.files.corpus import Corpus
 from packattn.packing.files.lines import read_template
 from packattn.packing.files.report import describe, make_report
@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         notes.append(text)
         cli.warn("pack", text)
 
-    def show_document(document: Document) -> None:
+    def show_document(document: ShownDocument) -> None:
         text = show.marked(document, encoder and encoder.tokenizer)
         shown.append({"where": document.where, "text": text})
         if not arguments.json:
@@ -140,11 +140,11 @@ def _encoder(arguments: argparse.Namespace) -> Encoder | None:
     return Encoder(tokenizer, arguments.train_on)
 
 
-def _choice(arguments: argparse.Namespace) -> Choice:
+def _choice(arguments: argparse.Namespace) -> ColumnChoice:
     column, completion = (x and normal(x) for x in (arguments.column, arguments.completion_column))
     prefers_chats = arguments.train_on == "assistant" or arguments.chat_template is not None
     prompt = tuple(map(normal, arguments.prompt_column or ()))
-    return Choice(column, prompt, completion, prefers_chats)
+    return ColumnChoice(column, prompt, completion, prefers_chats)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -36,7 +36,7 @@ FOR_THE_ASSISTANT = ("--train-on", "assistant")
 FORMS = {
     "messages": [{"messages": x} for x in (SHORT, LONG, REASONED, [*SHORT, assistant("Or IV.")])],
     "tools": [{"messages": WITH_A_CALL, "tools": x} for x in (json.dumps(TOOLS), "[]")],
-    "arguments": [{"messages": LONG} | NO_THINKING],
+    "arguments": [{"messages": x} | NO_THINKING for x in (LONG, REASONED)],
     "sharegpt": [{"conversations": [{"from": x["role"], "value": x["content"]} for x in LONG]}],
     "pairs of chats": [{"prompt": LONG[:n], "completion": LONG[n:]} for n in (2, 4, 6)],
     "pairs with arguments": [{"prompt": SHORT[:1], "completion": SHORT[1:]} | NO_THINKING],
@@ -170,7 +170,7 @@ def write_csv(name, rows, **options):
 
 @pytest.mark.parametrize("template", ["llama3_1", "qwen3"])
 def test_every_way_to_store_a_chat_gives_the_same(run, template):
-    other = {"type": "function", "function": {"name": "time", "arguments": {"zone": 1}}}
+    other = {"type": "function", "function": {"name": "time", "arguments": {"content": 1}}}
     rows = [
         {"messages": WITH_A_CALL, "tools": TOOLS} | NO_THINKING,
         {"messages": [SHORT[0], assistant("", tool_calls=[other])], "tools": []} | NO_THINKING,
@@ -193,6 +193,14 @@ def test_sharegpts_roles_are_the_templates(show):
     chat = [{"from": role, "value": text} for role, text in turns.items()]
     given = show([{"conversations": chat, "system": "Be brief."}], template="qwen3")
     assert given == show([{"messages": [SYSTEM, *WITH_A_CALL[:4]]}], template="qwen3")
+
+
+def test_other_spellings_of_a_message(show):
+    chat = [{"id": 1, "Role": "User", "Content": "How cold is Oslo?"}]
+    chat += [{"role": "assistant", "content": None, "function_call": CALL["function"]}]
+    given = show([{"chat": json.dumps(chat)}], "--column", "chat", template="qwen3")
+    assert given == show([{"messages": WITH_A_CALL[:2]}], template="qwen3")
+    assert show([{"prompt": '[{"value": 3}] is ', "completion": "JSON"}])[0].startswith('[{"value"')
 
 
 def test_alpaca_is_a_prompt_and_a_completion(show, run):
@@ -226,6 +234,9 @@ def test_flags_map_other_columns(show, run):
             'Well, well, well.\r\n\r\n"No," she said.\r\n',
             ["Well, well, well.", '"No," she said.'],
         ),
+        ("a.txt", "Speech, text, and more\nA, b, c\n", ["Speech, text, and more", "A, b, c"]),
+        ("a.txt", "# Text\na\n", ["# Text", "a"]),
+        ("a.tsv", "text\na, b\n", ["a, b"]),
         ("a.TXT", "[1] Notes\n1984\n", ["[1] Notes", "1984"]),
         ("a.txt", "1984\n{a}", ["1984", "{a}"]),
         ("a.txt", 'id;Text\n1;"a\nb"\n', ["a\nb"]),
@@ -266,6 +277,18 @@ def test_plain_text(show, name, content, texts):
             {"messages": [SHORT[0], {"role": "bot", "content": "a"}]},
             {"chats_with_no_answer": 3},
         ),
+        ("smollm2", {"messages": REASONED[:4]}, {"unrendered_reasoning": 3}),
+        (
+            "llama3_1",
+            {"messages": [SHORT[0], assistant("a", tool_calls=[CALL])]},
+            {"unrendered_messages": 3},
+        ),
+        (
+            "llama3_1",
+            {"messages": [SHORT[0], assistant([{"type": "text", "text": "a"}])]},
+            {"unrendered_messages": 3},
+        ),
+        ("smollm2", {"prompt": "a", "completion": json.dumps(SHORT)}, {"texts_that_hold_chats": 3}),
         ("glm4moe", {"messages": SHORT}, {"turns_with_no_end": 3}),
     ],
 )
@@ -286,6 +309,7 @@ def test_what_a_template_leaves_out_is_counted_in_a_warning(run, template, row, 
         ([{"messages": json.dumps(SHORT)[:-5]}], [], "line 1: messages is not valid JSON"),
         ([{"messages": [{"speaker": "a"}]}], [], "message 0 of messages needs role and content"),
         ([{"messages": [SHORT[0], assistant(None)]}], [], "message 1 of messages has no content"),
+        ([{"conversations": [{"from": "gpt", "text": "a"}]}], [], "has no content"),
         ([{"messages": SHORT, "text": "a"}], [], "text and messages could each be the document"),
         ([{"prompt": SHORT[:1], "completion": "a"}], [], "a completion of the same form"),
         (

@@ -5,11 +5,14 @@ import gzip
 import io
 import json
 import lzma
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
@@ -56,6 +59,7 @@ def damaged(data):
         saved_by(np.savetxt, [3, 5, 2, 6]),
         saved_by(np.savetxt, [3, 5, 2, 6], fmt="%f", header="length"),
         '{"lengths": [3, 5, 2, 6]}',
+        'length, name\n3, "a, b"\n5, c\n2, d\n6, e\n',
         json.dumps({"Lengths": [3, 5, 2, 6, 7], "Counts": [1, 1, 1, 1, 0]}, indent=1),
     ],
     ids=lambda content: ascii(content[:16]),
@@ -101,7 +105,6 @@ def test_files_as_people_save_them(report, content):
         ("Survey\nid,length\na,3\n", "line 2: 2 fields, where the columns are survey"),
         ("Survey,\nid,length\na,3\n", "Any header must be the file's first line"),
         ('{"lengths": [3, 5], "counts": [1]}', "2 in lengths, but 1 in counts"),
-        ('{"input_ids": [1, 2, 3], "position_ids": [0, 1, 5]}', "position_ids must count up"),
         ('{"input_ids": [1, 2], "seq_idx": [0, 1], "seq_lengths": [2]}', "different documents"),
         ("", "no documents"),
         ("9\n", "longer than the capacity of 8"),
@@ -119,6 +122,7 @@ def test_a_histogram_under_another_header(report, header):
 
 
 def test_a_column_that_is_not_read_is_named(report):
+    assert report(save("id,length,frequency\na,3,9\n"))["columns_left_out"] == ["frequency", "id"]
     assert report(save("length,n\n3,9\n"))["columns_left_out"] == ["n"]
     with pytest.warns(UserWarning, match="not read: n"):
         read_histogram(Path("data"))
@@ -130,7 +134,8 @@ def test_a_column_that_is_not_read_is_named(report):
         ("12,100\n250,5\n", {12: 100, 250: 5}),
         ("12;100\n", {12: 100}),
         ("7\n12\t3\n", {7: 1, 12: 3}),
-        ("length,count\n1,024\n5,2000000000", {1: 24, 5: 2_000_000_000}),
+        ("length,count\n1,200\n7\n5,2000000000", {1: 200, 7: 1, 5: 2_000_000_000}),
+        ("812\n1,200\n", "line 2: 1,200 may be one number"),
         (JSON_LINES, {3: 1, 5: 1, 2: 1, 6: 1}),
         ("812\n1,024\n2,048\n", "line 2: 1,024 may be one number"),
         ("1,024\n2,048\n", "line 1: 1,024 may be one number"),
@@ -179,6 +184,11 @@ def test_a_quoted_text_of_several_lines_in_a_tsv(report):
     assert report(save('length\tcode\n3\t"if a:\n\tb"\n5\t"c\nd"\n'))["documents"] == 2
 
 
+def test_rows_that_may_have_merged_are_named(report):
+    (warning,) = report(save('length\ttext\n3\t"a\n\tb\n5\tc"\n'))["warnings"]
+    assert "line 2: a quote that opens here closes on line 4" in warning
+
+
 def write_splits(pattern, write):
     for split, rows in {"train": DOCUMENTS, "test": [[7]]}.items():
         (path := Path("folder", pattern.format(split))).parent.mkdir(parents=True, exist_ok=True)
@@ -193,14 +203,16 @@ def write_splits(pattern, write):
         ("data/{}-00000-of-00001.parquet", "to_parquet"),
         ("{}/part.jsonl", "to_json"),
         ("{}.csv", "to_csv"),
+        ("{}set.jsonl", "to_json"),
+        ("{}_sft-00000-of-00001.parquet", "to_parquet"),
     ],
 )
 def test_a_folder_gives_one_split(report, pattern, write):
     write_splits(pattern, write)
     (warning,) = report("folder", "--out", "out")["warnings"]
-    assert "reading train alone" in warning
+    assert re.search("reading train(_sft)? alone", warning)
     assert [ids for ids, _ in written()] == DOCUMENTS
-    assert report("folder", "--split", "test")["tokens"] == 1
+    assert report("folder", "--split", "test_sft" if "_sft" in pattern else "test")["tokens"] == 1
     assert "no split 'dev', only" in report("folder", "--split", "dev")
 
 
@@ -213,11 +225,27 @@ def test_no_file_is_passed_over_without_a_word(report):
     result = report("folder", save("", "empty"))
     assert result["documents"] == 8
     assert result["warnings"] == [
-        "not read: folder/eval_results.json, folder/more.jsonl",
+        "folder: not read: eval_results.json, more.jsonl",
         "empty holds no rows",
     ]
     names = [save(JSON_LINES, name) for name in ("train.jsonl", "test.jsonl")]
     assert "test.jsonl is read with train.jsonl" in report(*names)["warnings"][0]
+
+
+def test_a_folder_of_one_split_or_with_a_stale_card_opens(report):
+    write_splits("{}.parquet", "to_parquet")
+    splits = [{"split": split, "path": f"{split}.parquet"} for split in ("train", "test")]
+    card = json.dumps([{"config_name": "default", "data_files": splits}])
+    save(f"---\nconfigs: {card}\n---\n".replace('"data_files":', "data_files:"), "folder/README.md")
+    shutil.move("folder/train.parquet", "folder/notes.txt")
+    result = report("folder")
+    assert (result["tokens"], "card is not followed" in result["warnings"][0]) == (1, True)
+
+
+@pytest.mark.parametrize("positions", [[0, 1, 50], [[0, 1, 2]] * 3])
+def test_positions_that_the_packs_would_not_keep_are_named(report, positions):
+    result = report(save(json.dumps({"input_ids": [1, 2, 3], "position_ids": positions})))
+    assert (result["documents"], result["columns_left_out"]) == (1, ["position_ids"])
 
 
 def test_saved_data_sets(report):
@@ -245,7 +273,17 @@ def test_subsets_of_a_folder_and_of_a_data_set_on_the_hub(report, monkeypatch, n
     ]
     save(f"---\nconfigs: {json.dumps(configs)}\n---\n", "folder/README.md")
     load, hub = datasets.load_dataset_builder, {"owner/set": "folder"}
-    monkeypatch.setattr(datasets, "load_dataset_builder", lambda x, y: load(hub.get(x, x), y))
+    files = ["README.md", "a/test.jsonl", "a/train.jsonl", "b.jsonl"]
+
+    def builder(location, subset):
+        found = load(hub.get(location, location), subset)
+        for urls in found.config.data_files.values() if location in hub else ():
+            urls[:] = [re.sub(".*/folder/", f"hf://datasets/{location}@0a/", url) for url in urls]
+        return found
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda x, y, **_: Path(hub[x], y))
     result = report(name)
     assert (result["tokens"], "subset a, and not b" in result["warnings"][0]) == (16, True)
     assert report(name, "--split", "test")["tokens"] == 1

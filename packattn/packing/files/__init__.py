@@ -1,6 +1,7 @@
 """What `packattn pack` reads and writes. `bench` and `verify` read their data with it too.
 
-sources.py    the files of a folder, a split or a data set on the Hub
+sources.py    the files of a folder, or of a data set on the Hub
+splits.py     which split a file is in, and which to read
 formats.py    one file's rows, by its format
 lines.py      text files: JSON, JSON Lines and prose
 delimited.py  CSV and TSV

@@ -15,25 +15,25 @@ from packattn.packing.examples import IGNORE
 from packattn.packing.files.columns import Lengths, Schema, TokenIds
 from packattn.packing.files.lengths import count_column, read_lengths
 from packattn.packing.files.rows import Row
-from packattn.packing.files.token_ids import ID_COLUMNS, read_ids
+from packattn.packing.files.token_ids import read_ids
 from packattn.packing.pieces import MAX_DOCUMENTS, MAX_LENGTH, Overlong
 from packattn.packing.text.encoder import Encoder
 
 
-class Document(NamedTuple):
+class ShownDocument(NamedTuple):
     where: str
     ids: NDArray[np.int64]
     targets: NDArray[np.bool_]  # those that are trained on, once it is cut to the capacity
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     source: str
     schema: Schema
     rows: list[Row]
     to_show: int
 
 
-class Result(NamedTuple):
+class BatchResult(NamedTuple):
     source: str
     rows: int
     lengths: list[int]
@@ -42,7 +42,7 @@ class Result(NamedTuple):
     counts: Counter[str]
     unused: set[str]
     forms: dict[bool, str]  # where the first chat is, and the first text
-    shown: list[Document]
+    shown: list[ShownDocument]
 
 
 @dataclasses.dataclass
@@ -61,10 +61,10 @@ class BatchReader:
     keeps_tokens: bool
     only_chats: bool
 
-    def __call__(self, batch: Batch) -> Result:
+    def __call__(self, batch: RowBatch) -> BatchResult:
         source, schema, rows, to_show = batch
         names = {name for row in rows for name in row.values} - {""}
-        result = Result(source, len(rows), [], None, b"", Counter(), names, {}, [])
+        result = BatchResult(source, len(rows), [], None, b"", Counter(), names, {}, [])
         if isinstance(schema, Lengths):
             return _lengths(result, rows, schema.column)
         tokens = []
@@ -74,16 +74,17 @@ class BatchReader:
             targets = self._targets(labels, result.counts)
             result.lengths.append(len(ids))
             if len(result.shown) < to_show:
-                result.shown.append(Document(where, ids, targets))
+                result.shown.append(ShownDocument(where, ids, targets))
             if self.keeps_tokens:
                 tokens.append(np.stack([ids, labels], axis=1, dtype=np.int32).tobytes())
         return result._replace(tokens=b"".join(tokens))
 
-    def _documents(self, rows: list[Row], schema: Any, result: Result) -> Iterator[Any]:
+    def _documents(self, rows: list[Row], schema: Any, result: BatchResult) -> Iterator[Any]:
         if isinstance(schema, TokenIds):
-            result.unused.difference_update({schema.column, *ID_COLUMNS})
+            result.unused.clear()
             for row in rows:
-                example = read_ids(_having(row, schema.column), schema.column)
+                example, read = read_ids(_having(row, schema.column), schema.column)
+                result.unused.update(row.values.keys() - read - {""})
                 for start, stop in itertools.pairwise([0, *itertools.accumulate(example.lengths)]):
                     yield row.where, example.ids[start:stop], example.labels[start:stop]
             return
@@ -116,7 +117,7 @@ class BatchReader:
         return targets
 
 
-def _lengths(result: Result, rows: list[Row], column: str) -> Result:
+def _lengths(result: BatchResult, rows: list[Row], column: str) -> BatchResult:
     repeats = []
     for row in rows:
         for length, count in read_lengths(_having(row, column), column):

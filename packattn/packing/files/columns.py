@@ -24,7 +24,7 @@ class TokenIds(NamedTuple):
 Schema: TypeAlias = Lengths | TokenIds | Form
 
 
-class Choice(NamedTuple):
+class ColumnChoice(NamedTuple):
     """The columns that the user named, and whether an option asks for chats."""
 
     column: str | None = None
@@ -40,7 +40,7 @@ class Choice(NamedTuple):
         return {*self.named(), *FIRST_COLUMNS, *(() if tokenises else _NUMBER_COLUMNS)}
 
 
-def find_schema(row: Row, choice: Choice, tokenises: bool) -> Schema:
+def find_schema(row: Row, choice: ColumnChoice, tokenises: bool) -> Schema:
     names = row.values.keys()
     found = f"found {', '.join(names)[:200]}"
     if missing := [name for name in choice.named() if name not in names]:

@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packattn.packing.files.batches import Batch, BatchReader, Document, Result
-from packattn.packing.files.columns import Choice, Lengths, Schema, find_schema
+from packattn.packing.files.batches import BatchReader, BatchResult, RowBatch, ShownDocument
+from packattn.packing.files.columns import ColumnChoice, Lengths, Schema, find_schema
 from packattn.packing.files.sources import Source
 from packattn.packing.files.workers import map_in_order
 from packattn.packing.pieces import MAX_DOCUMENTS
@@ -36,7 +36,7 @@ class Corpus:
     def __init__(
         self,
         reader: BatchReader,
-        choice: Choice,
+        choice: ColumnChoice,
         spool: IO[bytes] | None,
         warn: Callable[[str], object],
     ) -> None:
@@ -53,7 +53,7 @@ class Corpus:
         processes: int,
         advance: Callable[[int], object],
         to_show: int,
-        show: Callable[[Document], object],
+        show: Callable[[ShownDocument], object],
     ) -> None:
         """`advance` is told how many more rows were read. `show` gets the first documents."""
         self._to_show = to_show
@@ -85,7 +85,7 @@ class Corpus:
             place += length
         return tokens
 
-    def _batches(self, sources: Iterable[Source]) -> Iterator[Batch]:
+    def _batches(self, sources: Iterable[Source]) -> Iterator[RowBatch]:
         for name, rows in sources:
             if (first := next(rows, None)) is None:
                 self._warn(f"{name} holds no rows")
@@ -99,7 +99,7 @@ class Corpus:
                 )
             rows = itertools.chain([first], rows)
             while batch := list(itertools.islice(rows, self._batch_rows(schema))):
-                yield Batch(name, schema, batch, self._to_show)
+                yield RowBatch(name, schema, batch, self._to_show)
 
     def _batch_rows(self, schema: Schema) -> int:
         if isinstance(schema, Lengths):
@@ -107,7 +107,7 @@ class Corpus:
         rows = _BATCH_TOKENS * self._rows // self._tokens if self._tokens else _FIRST_BATCH
         return min(max(rows, 1), _MOST_ROWS)
 
-    def _add(self, result: Result) -> None:
+    def _add(self, result: BatchResult) -> None:
         for is_chat, where in result.forms.items():
             self._forms.setdefault((result.source, is_chat), where)
         text, chat = (self._forms.get((result.source, is_chat)) for is_chat in (False, True))

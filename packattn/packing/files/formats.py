@@ -56,7 +56,12 @@ def read_batches(name: object, batches: Iterable[Any]) -> Iterator[Row]:
     numbers = itertools.count()
     for batch in batches:
         names = normal_names(batch.schema.names, str(name))
-        for values in zip(*map(_values, batch.columns), strict=True):
+        try:
+            columns = list(map(_values, batch.columns))
+        except (json.JSONDecodeError, RecursionError) as error:
+            where = f"{name}, in the {len(batch)} rows from row {next(numbers)}"
+            raise ValueError(f"{where}: a column of JSON holds bad JSON ({error})") from None
+        for values in zip(*columns, strict=True):
             yield Row(f"{name}, row {next(numbers)}", dict(zip(names, values, strict=True)))
 
 
@@ -109,9 +114,7 @@ def _restorer(kind: Any) -> Callable[[Any], Any] | None:
         return lambda text: text and json.loads(text)
     if types.is_struct(kind):
         fields = {field.name: _restorer(field.type) or (lambda x: x) for field in kind}
-        return lambda value: (
-            value and {k: fields[k](x) for k, x in value.items() if x is not None or k == "content"}
-        )
+        return lambda value: value and {k: fields[k](x) for k, x in value.items() if x is not None}
     if hasattr(kind, "value_field") and (restore := _restorer(kind.value_type)):
         return lambda values: values and list(map(restore, values))
     return None

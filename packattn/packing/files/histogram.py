@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from packattn.packing.files.columns import Choice, Lengths, find_schema
+from packattn.packing.files.columns import ColumnChoice, Lengths, find_schema
 from packattn.packing.files.lengths import count_column, read_lengths
 from packattn.packing.files.rows import Reading
 from packattn.packing.files.sources import read_rows
@@ -18,11 +18,11 @@ _ADVICE = "Give lengths or input_ids, such as the folder that `packattn pack --o
 
 def read_histogram(path: Path, warn: Callable[[str], object] = warnings.warn) -> Counter[int]:
     """From lengths or token ids. Empty documents are left out."""
-    reading = Reading(Choice().wanted(tokenises=False), warn, bare_counts=True)
+    reading = Reading(ColumnChoice().wanted(tokenises=False), warn, bare_counts=True)
     histogram, unused, has_ids = Counter[int](), set[str](), False
     for row in read_rows(path, reading):
         try:
-            schema = find_schema(row, Choice(), tokenises=False)
+            schema = find_schema(row, ColumnChoice(), tokenises=False)
         except ValueError:
             raise ValueError(
                 f"{row.where}: found {', '.join(row.values)[:200]}. {_ADVICE}"
@@ -32,7 +32,7 @@ def read_histogram(path: Path, warn: Callable[[str], object] = warnings.warn) ->
                 histogram[length] += count
             unused |= row.values.keys() - {schema.column, count_column(row), ""}
         else:
-            histogram.update(read_ids(row, "input_ids").lengths)
+            histogram.update(read_ids(row, "input_ids")[0].lengths)
             has_ids = True
     if unused:
         warn(f"{path}: these columns are not read: {', '.join(sorted(unused))}")

@@ -11,21 +11,15 @@ from packattn.packing.files.token_ids import as_list, is_list
 from packattn.packing.pieces import MAX_CAPACITY, MAX_LENGTH
 
 LENGTH_COLUMNS = ("length", "lengths", "len", "num_tokens", "n_tokens", "token_count")
-_COUNT_COLUMNS = (
-    "count",
-    "counts",
-    "frequency",
-    "freq",
-    "occurrences",
-    "documents",
-    "num_documents",
-)
+_COUNT_COLUMNS = ("count", "counts")
+_IN_A_HISTOGRAM = ("frequency", "freq", "occurrences")  # counts only if no other column is there
 # A data frame writes 12 as 12.0. But 1.000 may be a thousand, so it is refused.
 _WHOLE = re.compile(r"\+?[0-9]+(\.(00?|0{4,})|(\.[0-9]+)?[eE][-+]?[0-9]+)?")
 
 
 def count_column(row: Row) -> str | None:
-    return next((name for name in _COUNT_COLUMNS if name in row.values), None)
+    names = _COUNT_COLUMNS + _IN_A_HISTOGRAM if len(row.values) == 2 else _COUNT_COLUMNS
+    return next((name for name in names if name in row.values), None)
 
 
 def read_lengths(row: Row, column: str) -> Iterator[tuple[int, int]]:

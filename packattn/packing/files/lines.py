@@ -9,6 +9,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,12 +44,14 @@ def read_text(path: Path, open_bytes: Callable[[], IO[bytes]], reading: Reading)
     ):
         yield from _json(path, lines)
     else:
+        if suffixes & _PROSE and "length" not in reading.columns:
+            reading.warn(f"{path} is read as a table, since its first line names a column")
         yield from read_table(path, lines, reading)
 
 
 def read_template(path: Path) -> str:
     """Jinja, or the `chat_template` of a JSON file such as `tokenizer_config.json`."""
-    text: Any = "".join(_lines(path, lambda: path.open("rb")))
+    text: Any = "".join(_lines(path, partial(io.BytesIO, path.read_bytes())))
     if path.suffix.lower() == ".json":
         config = _parse(text, path, 1)
         text = config.get("chat_template") if isinstance(config, dict) else None

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from packattn.packing.files.batches import Document
+from packattn.packing.files.batches import ShownDocument
 
 OPEN, CLOSE = "«", "»"
 
 
-def heading(document: Document, capacity: int) -> str:
+def heading(document: ShownDocument, capacity: int) -> str:
     size = len(document.ids)
     over = f", over the capacity of {capacity:,}" if size > capacity else ""
     return (
@@ -20,7 +20,7 @@ def heading(document: Document, capacity: int) -> str:
     )
 
 
-def marked(document: Document, tokenizer: Any) -> str:
+def marked(document: ShownDocument, tokenizer: Any) -> str:
     """With no tokenizer, the ids."""
     ids, targets = document.ids.tolist(), document.targets
     bounds = [0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(ids)] if ids else []

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from packattn.packing.examples import IGNORE
 from packattn.packing.pieces import MAX_LENGTH, check_choice
-from packattn.packing.text.forms import Document, Form
+from packattn.packing.text.forms import Form, RawDocument
 from packattn.packing.text.messages import Chat, is_chat
 from packattn.packing.text.omissions import count_omissions
 from packattn.packing.text.turns import TurnFinder, common_prefix
@@ -56,6 +56,11 @@ class Encoder:
         try:
             document = form.read(row, has_template=bool(self.tokenizer.chat_template))
             _check_size(document)
+            value = row[form.completion]
+            is_quoted = (
+                isinstance(document.completion, str) or document.completion[0]["content"] == value
+            )
+            self.counts["texts_that_hold_chats"] += is_quoted and is_chat(value)
             is_text = isinstance(document.completion, str)
             ids, targets = self._text(document) if is_text else self._chat(document)
         except (ValueError, TypeError) as error:
@@ -63,7 +68,7 @@ class Encoder:
         array = np.array(ids, dtype=np.int64)
         return Encoded(array, np.where(targets, array, IGNORE), not is_text)
 
-    def _text(self, document: Document) -> tuple[list[int], NDArray[np.bool_]]:
+    def _text(self, document: RawDocument) -> tuple[list[int], NDArray[np.bool_]]:
         def encode(text: str) -> list[int]:
             start = self.tokenizer.bos_token
             has_start = bool(start) and text.startswith(start)
@@ -72,13 +77,12 @@ class Encoder:
         prompt, text, _ = document
         if prompt is None and self.train_on == "assistant":
             raise ValueError("this is plain text, which has no assistant to train on")
-        self.counts["texts_that_hold_chats"] += prompt is None and is_chat(text)
         ids, end = encode((prompt or "") + text), self.tokenizer.eos_token_id
         if end is not None and ids[-1:] != [end]:
             ids.append(end)
         return ids, _after([] if prompt is None else encode(prompt), ids)
 
-    def _chat(self, document: Document) -> tuple[list[int], NDArray[np.bool_]]:
+    def _chat(self, document: RawDocument) -> tuple[list[int], NDArray[np.bool_]]:
         prompt, completion, arguments = document
         if not self.tokenizer.chat_template:
             raise ValueError("this is a chat, and the tokenizer has no chat template. Give it one")
@@ -138,7 +142,7 @@ def _after(prompt: list[int], ids: list[int]) -> NDArray[np.bool_]:
     return np.arange(len(ids)) >= common_prefix(prompt, ids)
 
 
-def _check_size(document: Document) -> None:
+def _check_size(document: RawDocument) -> None:
     parts = [part for part in document[:2] if part]
     if not isinstance(document.completion, str):
         parts = [message.get("content") for chat in parts for message in chat]

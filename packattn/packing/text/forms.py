@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from packattn.packing.text.messages import Chat, from_json, is_chat, read_chat
+from packattn.packing.text.messages import Chat, from_json, is_chat, read_chat, read_objects
 
 _SYSTEM = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
@@ -20,7 +20,7 @@ COLUMNS = frozenset(
 MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 
 
-class Document(NamedTuple):
+class RawDocument(NamedTuple):
     """Its two parts are both text, or both chats."""
 
     prompt: Any  # no target. None if there is none
@@ -48,39 +48,35 @@ class Form(NamedTuple):
         extras = (x for x in self.extras if chats or x not in _TEMPLATE_COLUMNS)
         return {self.completion, *self.prompt, *extras}
 
-    def read(self, row: Mapping[str, Any], has_template: bool) -> Document:
+    def read(self, row: Mapping[str, Any], has_template: bool) -> RawDocument:
         if missing := [x for x in (*self.prompt[:1], self.completion) if row.get(x) is None]:
             raise ValueError(f"{missing[0]} is missing")
+        value = row[self.completion]
         if len(self.prompt) == 1 and is_chat(row[self.prompt[0]]):
-            prompt, completion = (
-                read_chat(row[self.prompt[0]], self.prompt[0]),
-                row[self.completion],
-            )
-            if self.as_turns and not is_chat(completion):
-                completion = [{"role": "assistant", "content": completion}]
-            elif not is_chat(completion):
+            if not (is_chat(value) or self.as_turns):
                 raise ValueError("a prompt needs a completion of the same form")
-            return self._chat(row, prompt, read_chat(completion, self.completion))
+            value = value if is_chat(value) else [{"role": "assistant", "content": str(value)}]
+            prompt = read_chat(row[self.prompt[0]], self.prompt[0])
+            return self._chat(row, prompt, read_chat(value, self.completion))
         if self.prompt:
             return self._from_text(row, has_template)
-        value = row[self.completion]
         if isinstance(value, str) and (self.completion == "text" or not _holds_chat(self, value)):
-            return Document(None, value, {})
+            return RawDocument(None, value, {})
         return self._chat(row, None, read_chat(value, self.completion))
 
-    def _from_text(self, row: Mapping[str, Any], has_template: bool) -> Document:
+    def _from_text(self, row: Mapping[str, Any], has_template: bool) -> RawDocument:
         *parts, completion = (_text(row, name) for name in (*self.prompt, self.completion))
         if not self.as_turns:
-            return Document(parts[0], completion, {})
+            return RawDocument(parts[0], completion, {})
         turns = [*self._history(row), "\n\n".join(x for x in parts if x.strip()), completion]
         if not has_template:
             prompt = "".join(f"{x}\n\n" for x in (self._system(row), *turns[:-1]) if x)
-            return Document(prompt, completion, {})
+            return RawDocument(prompt, completion, {})
         roles = ("user", "assistant")
         chat = [{"role": roles[index % 2], "content": x} for index, x in enumerate(turns)]
         return self._chat(row, chat[:-1], chat[-1:])
 
-    def _chat(self, row: Mapping[str, Any], prompt: Chat | None, completion: Chat) -> Document:
+    def _chat(self, row: Mapping[str, Any], prompt: Chat | None, completion: Chat) -> RawDocument:
         first = completion if prompt is None else prompt
         if (system := self._system(row)) and first[0]["role"] != "system":
             first.insert(0, {"role": "system", "content": system})
@@ -90,17 +86,16 @@ class Form(NamedTuple):
         if not isinstance(arguments, Mapping):
             raise ValueError(f"chat_template_kwargs must be an object, got {str(arguments)[:60]!r}")
         arguments = {key: value for key, value in arguments.items() if value is not None}
-        if tools := from_json(row.get("tools"), "tools"):  # Llama would announce an empty list
-            tools = tools if isinstance(tools, list) else [tools]
-            arguments = {"tools": [from_json(tool, "tools") for tool in tools]} | arguments
-        return Document(prompt, completion, arguments)
+        if tools := read_objects(row.get("tools"), "tools"):  # Llama would announce an empty list
+            arguments = {"tools": tools} | arguments
+        return RawDocument(prompt, completion, arguments)
 
     def _system(self, row: Mapping[str, Any]) -> str:
         return "\n\n".join(filter(None, (_text(row, x) for x in _SYSTEM if x in self.extras)))
 
     def _history(self, row: Mapping[str, Any]) -> list[str]:
         pairs = from_json(row.get("history"), "history") if "history" in self.extras else None
-        for pair in pairs or ():
+        for pair in pairs if isinstance(pairs, list) else filter(None, [pairs]):
             if not isinstance(pair, (list, tuple)) or [*map(type, pair)] != [str, str]:
                 raise ValueError(f"history must hold pairs of texts, got {str(pair)[:60]!r}")
         return [text for pair in pairs or () for text in pair]

@@ -27,6 +27,15 @@ def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
 class TurnFinder:
     """For one template, which `render` applies with no arguments of a chat's own.
 
+    It learns the template's punctuation by rendering probes. For ChatML, with Phi-3's habit of one
+    more end token after the last turn:
+
+        ...answer<|im_end|>\\n<|im_start|>user\\nquestion<|im_end|>\\n<|im_start|>assistant\\n
+                 |- _ending -|
+                 |---------- _link[0] --------|        |------------ _link[1] ------------|
+        ...answer<|im_end|>\\n<|endoftext|>
+                 |----- _last_ending -----|
+
     Attributes:
         ends_turns: Whether anything follows the assistant's content, to teach a model to stop.
     """
@@ -43,12 +52,10 @@ class TurnFinder:
         question = [user | {"content": PROBE}]
         prompts = last == after_probe(question) == after_probe(question, add_generation_prompt=True)
         offsets = both["offset_mapping"][1][: 1 if prompts else shared]
-        # What follows the content of a turn that is not the last, and of one that is.
         self._ending = earlier[: offsets[-1][1]] if offsets else ""
         self._last_ending = self._ending if prompts else last
-        self._unasked = last.removeprefix(self._last_ending)
+        self._unasked = last.removeprefix(self._last_ending)  # that generation prompt
         self.ends_turns = bool(last.strip())
-        # What a later question has around it, from the turn before it to the generation prompt.
         link = after_probe([user, answer, *question], add_generation_prompt=True).partition(PROBE)
         self._link = link[::2] if self._ending and link[2] else None
 
@@ -119,13 +126,20 @@ def _start_of_last_turn(chat: Chat, rendered: str, render: Render) -> int:
         return len(prompt)
     # The template starts the answer otherwise than it prompts for one, or rewrites the history.
     header = prompt[common_prefix(prompt, render(history)) :]
-    if (shared := common_prefix(prompt, rendered)) > len(prompt) - len(header):
-        return shared
-    content = common_prefix(rendered, render([*history, {"role": "assistant", "content": PROBE}]))
-    found = rendered.rfind(header, 0, content) if header else -1
-    if found < 0 and answer.get("tool_calls"):
-        raise _lost(len(history))
-    return content if found < 0 else found + len(header)
+    place = len(prompt) - len(header)
+    if common_prefix(prompt, rendered) <= place:
+        probed = render([*history, {"role": "assistant", "content": PROBE}])
+        content, opening = common_prefix(rendered, probed), header.partition("<think>")[0]
+        place = rendered.rfind(opening, 0, content) if opening else -1
+        if place < 0 and answer.get("tool_calls"):
+            raise _lost(len(history))
+        if place < 0:
+            return content
+    shared = common_prefix(header, rendered[place:])
+    # If the prompt closes the think block, any reasoning that the turn has in it is no target.
+    rest = header[shared:]
+    closed = rendered.find(rest, place + shared) if "</think>" in rest else -1
+    return place + shared if closed < 0 else closed + len(rest)
 
 
 def _lost(turn: int) -> ValueError:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint, seed_worker
@@ -21,7 +23,7 @@ from packattn.hf import trainer_text, transformers_private
 from packattn.hf.trainer_arguments import check_trainer, unwrap, warn_of_unknown
 from packattn.hf.trainer_data import ExampleReader
 from packattn.hf.trainer_eval import join_rows, split_rows
-from packattn.hf.trainer_loss import ModelLoss, OptimizerStep, is_real
+from packattn.hf.trainer_loss import ModelLoss, OptimizerStep, has_stock_forward, is_real
 from packattn.hf.trainer_noise import DocumentNoise
 from packattn.hf.trainer_resume import (
     Checkpoint,
@@ -78,6 +80,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         self._average, self._overlong = average, overlong
         self._ignored = check_ignored(ignore_columns)
         self._train_on, self._buffer_size = train_on, check_integer(buffer_size, "buffer_size")
+        self._now = datetime.now()  # for a chat template with a date; a resumed run keeps its own
         self._stream: StreamLoader | None = None
         self._start: Start | None = None  # where a resumed run goes on, if its step does not say
         self._step: OptimizerStep | None = None
@@ -100,6 +103,10 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         folder: Any = resume_from_checkpoint
         folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
         self._checkpoint = Checkpoint(folder) if folder and not self.args.ignore_data_skip else None
+        if self._checkpoint is not None and self._checkpoint.began is not None:
+            self._now = self._checkpoint.began
+        elif self.args.world_size > 1:  # ranks may start on either side of midnight
+            self._now = broadcast_object_list([self._now])[0]
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -129,6 +136,10 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         overlong: Any = "truncate" if self._overlong == "truncate" else "error"
         collate = partial(reader.collate_packed, capacity=self._capacity, overlong=overlong)
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            if args.auto_find_batch_size and isinstance(dataset, Iterator):
+                raise ValueError(
+                    "auto_find_batch_size starts train_dataset again, which an iterator cannot do"
+                )
             options |= {"rank": args.process_index, "buffer_size": self._buffer_size}
             return StreamLoader(dataset, reader, rows, collate, options, **loading)
 
@@ -160,20 +171,21 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
-        if isinstance(data, IterableDataset) and self.args.world_size > 1:
+        if self._needs_a_list(data):
             return self.get_test_dataloader(data)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        # accelerate shares a stream among ranks only in batches of one shape, or with repeats.
-        is_shared = isinstance(test_dataset, IterableDataset) and self.args.world_size > 1
-        return super().get_test_dataloader(list(test_dataset) if is_shared else test_dataset)
+        data = list(test_dataset) if self._needs_a_list(test_dataset) else test_dataset
+        return super().get_test_dataloader(data)
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
         """Runs as training begins, after `model_init`, Liger or a search has made its changes."""
         check_trainer(self)
         # First, since a resume changes the loader's length until the next epoch.
         values = super().set_initial_training_values(args, dataloader)
+        if isinstance(dataloader, (PackedLoader, StreamLoader)):
+            dataloader.began = self._now
         self._stream = dataloader if isinstance(dataloader, StreamLoader) else None
         self._start = None if self._checkpoint is None else self._checkpoint.resume(dataloader)
         if self.neftune_noise_alpha is not None:
@@ -189,6 +201,8 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
+        if self._stream is not None:
+            self._stream.mark(self.state.global_step)
         batches = list(itertools.islice(epoch_iterator, num_batches))
         if self._stream is not None:
             self._check_ranks_agree(self._stream.checksum if batches else -1, device)
@@ -226,7 +240,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     def prediction_step(
         self, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        real = inputs.get("attention_mask") if self.data_collator is self._eval_collator else None
+        real = inputs.get("attention_mask") if self._evaluates_packed() else None
         if real is None or real.ndim != 2 or "labels" not in inputs or not real.any():
             return super().prediction_step(model, inputs, *args, **kwargs)
         loss, outputs, labels = super().prediction_step(model, join_rows(inputs), *args, **kwargs)
@@ -237,7 +251,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
         is_checkpoint = _internal_call and self.args.should_save
         if self._stream is not None and output_dir is not None and is_checkpoint:
-            self._stream.save(Path(output_dir))
+            self._stream.save(Path(output_dir), self.state.global_step)
 
     def floating_point_ops(self, inputs: Mapping[str, Any]) -> Any:
         return super().floating_point_ops(_real_tokens(inputs))
@@ -247,6 +261,22 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         if "train_samples_per_second" in logs and logs.get("train_runtime"):
             logs["train_samples_per_second"] = round(self._documents / logs["train_runtime"], 3)
         super().log(logs, *args, **kwargs)
+
+    def _needs_a_list(self, data: Any) -> bool:
+        """accelerate slices a stream's batches by rows, and for several ranks needs one shape."""
+        is_sliced_wrongly = self.args.world_size > 1 or "pixel_values" in self._reader().carried
+        return isinstance(data, IterableDataset) and is_sliced_wrongly
+
+    def _evaluates_packed(self) -> bool:
+        """Not if the user's own code makes the batch or reads it, since that expects rows."""
+        methods = ("compute_loss", "get_eval_dataloader", "get_test_dataloader")
+        adapters = getattr(self.model, "peft_config", {}).values()
+        return (
+            self.data_collator is self._eval_collator
+            and all(getattr(type(self), x) is getattr(PackedTrainer, x) for x in methods)
+            and has_stock_forward(unwrap(self.model))
+            and not any(adapter.is_prompt_learning for adapter in adapters)
+        )
 
     def _check_ranks_agree(self, checksum: int, device: torch.device) -> None:
         if self.args.world_size > 1:
@@ -259,7 +289,9 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
 
     def _reader(self) -> ExampleReader:
         remove_unused = self.args.remove_unused_columns
-        text = trainer_text.TextReader(self.processing_class, self._train_on, self._ignored)
+        text = trainer_text.TextReader(
+            self.processing_class, self._train_on, self._ignored, self._now
+        )
         model = unwrap(self.model)
         return ExampleReader(model, self.label_names, self._ignored, remove_unused, text)
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn.packing.examples import IGNORE
+
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "token_type_ids", "mm_token_type_ids")
 
 
@@ -18,7 +20,8 @@ def join_rows(batch: Mapping[str, Any]) -> dict[str, Any]:
     batch = {"position_ids": real.cumsum(1) - 1, **batch}
     joined = {key: x[real][None] if key in _PER_TOKEN else x for key, x in batch.items()}
     del joined["attention_mask"]
-    starts = joined["position_ids"] == 0
+    starts = (joined["position_ids"] == 0) | (real.cumsum(1) == 1)[real]
+    joined["labels"] = joined["labels"].masked_fill(starts, IGNORE)
     offsets = F.pad(starts[0].nonzero()[:, 0], (0, 1), value=starts.shape[1]).int()
     longest = int(offsets.diff().max())
     joined |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": False}

@@ -51,7 +51,7 @@ class ModelLoss:
 
     def __init__(self, model: Any, args: Any, average: Average, takes_count: bool) -> None:
         self._model, self._average, self._calls = model, average, 0
-        self._stock, self._takes_count = _has_stock_forward(model), takes_count
+        self._stock, self._takes_count = has_stock_forward(model), takes_count
         parameters = inspect.signature(model.forward).parameters
         self._takes_labels = any(
             name == "labels" or p.kind is p.VAR_KEYWORD for name, p in parameters.items()
@@ -174,7 +174,7 @@ class ModelLoss:
         return False
 
 
-def _has_stock_forward(model: Any) -> bool:
+def has_stock_forward(model: Any) -> bool:
     """Whether it is transformers' own, under nothing but such wrappers as autocast's."""
     modules, function = [], model.forward
     while function is not None:

@@ -10,6 +10,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,12 +69,17 @@ class PackedLoader(DataLoader[Any]):
     Attributes:
         settings: What decides the documents of each step, under the names that users know.
         counts_padding: Whether the packs were planned with the rows' padding in their lengths.
+        start: Where a resumed run went on. The callback finds it here, since `Trainer` may build
+            callbacks anew.
+        began: When the run first did, which is the time that its chat template sees.
         make_sampler: Gives the sampler for a batch size.
     """
 
     batch_sampler: PackedBatchSampler
     settings: dict[str, Any]
     counts_padding: bool
+    start: Start | None = None
+    began: datetime
     make_sampler: Callable[..., PackedBatchSampler]
 
     def set_epoch(self, epoch: int) -> None:
@@ -102,24 +108,34 @@ class PackedSamplerState(TrainerCallback, ExportableState):  # type: ignore[misc
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._loader, self._progress = kwargs["train_dataloader"], state
+        self._corrected = state.global_step
         state.stateful_callbacks[type(self).__name__] = {}  # an older checkpoint has no such key
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if start := getattr(self._loader, "start", None):
-            state.epoch = start.corrected(state.epoch)
+        self._correct_epoch()
+
+    def _correct_epoch(self) -> None:
+        """Once a step. A callback that comes before this one may save a checkpoint."""
+        start = getattr(self._loader, "start", None)
+        if start is not None and self._progress.global_step != self._corrected:
+            self._progress.epoch = start.corrected(self._progress.epoch)
+            self._corrected = self._progress.global_step
 
     def state(self) -> dict[str, Any]:
-        if not isinstance(self._loader, PackedLoader):
+        self._correct_epoch()
+        if not isinstance(self._loader, (PackedLoader, StreamLoader)):
             return {}
+        about = {"version": STATE_VERSION, "began": self._loader.began.isoformat()}
+        if isinstance(self._loader, StreamLoader):
+            return about  # its place has a file of its own
         sampler = self._loader.batch_sampler
         # The sampler runs ahead of the optimiser, so the place comes from the trainer's epoch.
         done = min(max((self._progress.epoch or 0) - sampler.state_dict()["epoch"], 0), 1)
-        return {
-            "version": STATE_VERSION,
+        return about | {
             "sampler": sampler.state_dict(steps=round(done * len(sampler))),
             "settings": self._loader.settings,
             "counts_padding": self._loader.counts_padding,
-            "rebatched": hasattr(self._loader, "start"),
+            "rebatched": self._loader.start is not None,
         }
 
 
@@ -140,7 +156,8 @@ class Checkpoint:
                 f"{folder} holds a sampler state of version {saved.get('version')!r}, and this "
                 f"packattn reads version {STATE_VERSION}. Upgrade packattn"
             )
-        self.counts_padding: bool = saved["counts_padding"] if saved else True
+        self.counts_padding: bool = saved.get("counts_padding", False) if saved else True
+        self.began = datetime.fromisoformat(saved["began"]) if "began" in (saved or ()) else None
 
     def resume(self, loader: Any) -> Start | None:
         """Raises unless each document will be seen once. None leaves the place to `Trainer`."""
@@ -161,7 +178,7 @@ class Checkpoint:
         else:
             self._check_steps(loader)
             return None
-        vars(loader)["start"] = start  # for the callback, which `Trainer` may build anew
+        loader.start = start
         return start
 
     def _rebatch(self, loader: PackedLoader) -> Start:

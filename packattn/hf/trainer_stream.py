@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import io
 import itertools
+import pickle
+import warnings
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from packattn.hf.trainer_data import ExampleReader
-from packattn.packing import PackedStream, slicing
+from packattn.packing import PackedStream
 from packattn.packing.images import has_images
 
 STATE_FILE, STATE_VERSION = "packed_stream.pt", 1
@@ -39,8 +42,16 @@ class _ReadingStream(PackedStream):
 
     reader: ExampleReader
 
-    def _read(self, example: Any, index: int) -> tuple[Any, int]:
-        return super()._read(self.reader.select(example, f"example {index}"), index)
+    def _prepare(self, example: Any, index: int) -> Any:
+        row = self.reader.select(example, f"example {index}")
+        return {key: _owned(x) for key, x in row.items()} if isinstance(row, dict) else _owned(row)
+
+
+def _owned(value: Any) -> Any:
+    """A slice would be saved with its whole storage, and a `np.memmap` could not be loaded."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return np.array(value) if isinstance(value, np.ndarray) else value
 
 
 class _Batches(IterableDataset[_Delivery | None]):
@@ -73,10 +84,11 @@ class _Batches(IterableDataset[_Delivery | None]):
             yield _Delivery(self._batch(group), worker, state, position.taken, position.checksum)
 
     def _batch(self, group: list[list[list[Any]]]) -> Any:
-        stream = self.stream
-        examples = [x for packs in group for x in stream._examples_of(packs[stream._rank])]
+        """The examples go whole: the collator removes their padding, and truncates them."""
+        examples = [piece[0] for packs in group for piece in packs[self.stream._rank]]
         everyones = (piece[0] for packs in group for pack in packs for piece in pack)
-        stand_in = min(filter(has_images, everyones), key=slicing.length_of, default=None)
+        with_images = filter(has_images, everyones)
+        stand_in = min(with_images, key=lambda row: len(row["input_ids"]), default=None)
         return self._collate(examples, stand_in=stand_in)
 
 
@@ -89,6 +101,8 @@ class StreamLoader(DataLoader[Any]):
     """
 
     dataset: _Batches
+    start: Any = None  # these two as in `PackedLoader`
+    began: datetime
 
     def __init__(
         self,
@@ -109,6 +123,8 @@ class StreamLoader(DataLoader[Any]):
         self.filler, self.checksum = partial(collate, []), 0
         self._seed, self._epoch = options["seed"], -1
         self._started: Iterator[_Delivery] | None = None
+        self._marked: tuple[int, dict[str, Any]] = -1, {}
+        self._has_saved = False
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -126,14 +142,27 @@ class StreamLoader(DataLoader[Any]):
             self._next_worker = (worker + 1) % max(self.num_workers, 1)
             yield batch
 
-    def save(self, folder: Path) -> None:
+    def mark(self, step: int) -> None:
+        """Before a step draws its batches. A checkpoint may be saved before they are learnt."""
+        self._marked = step, self._place()
+
+    def save(self, folder: Path, step: int) -> None:
+        place = self._marked[1] if self._marked[0] == step else self._place()
+        if not self._has_saved and place["states"]:
+            self._has_saved = True
+            try:
+                _load(next(iter(place["states"].values()))[0])
+            except pickle.UnpicklingError as error:
+                warnings.warn(f"resuming from {folder} will fail: {error}", stacklevel=2)
         states = {
             worker: (torch.frombuffer(bytearray(state), dtype=torch.uint8), taken)
-            for worker, (state, taken) in self._states.items()
+            for worker, (state, taken) in place["states"].items()
         }
-        place = {"epoch": self._epoch, "next_worker": self._next_worker, "states": states}
         about = {"version": STATE_VERSION, "workers": self.num_workers}
-        torch.save(about | place, folder / STATE_FILE)
+        torch.save(about | place | {"states": states}, folder / STATE_FILE)
+
+    def _place(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "next_worker": self._next_worker, "states": {**self._states}}
 
     def resume(self, folder: Path) -> int:
         """Goes to where `save` was called. Returns the epoch that the next batch is in."""
@@ -148,8 +177,7 @@ class StreamLoader(DataLoader[Any]):
         self._next_worker = self.dataset.next_worker = saved["next_worker"]
         for worker, (tensor, taken) in saved["states"].items():
             self._states[worker] = (data := tensor.numpy().tobytes()), taken
-            with torch.serialization.safe_globals(_NUMPY):
-                state = torch.load(io.BytesIO(data), weights_only=True)
+            state = _load(data)
             state["position"]["taken"] = taken
             self.dataset.states[worker] = state
         deliveries = self._deliveries()
@@ -162,6 +190,11 @@ class StreamLoader(DataLoader[Any]):
 
     def _deliveries(self) -> Iterator[_Delivery]:
         return filter(None, super().__iter__())
+
+
+def _load(state: bytes) -> Any:
+    with torch.serialization.safe_globals(_NUMPY):
+        return torch.load(io.BytesIO(state), weights_only=True)
 
 
 def _same(delivery: Any) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from packattn.packing.examples import LOSS_MASKS
@@ -16,10 +17,16 @@ COLUMNS = forms.COLUMNS | forms.MEDIA_COLUMNS
 
 
 class TextReader:
-    def __init__(self, processing_class: Any, train_on: TrainOn, ignored: frozenset[str]) -> None:
+    def __init__(
+        self,
+        processing_class: Any,
+        train_on: TrainOn,
+        ignored: frozenset[str],
+        now: datetime | None = None,
+    ) -> None:
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         is_tokenizer = hasattr(tokenizer, "apply_chat_template")
-        self._encoder = Encoder(tokenizer, train_on) if is_tokenizer else None
+        self._encoder = Encoder(tokenizer, train_on, now) if is_tokenizer else None
         self._for_assistant, self._ignored = train_on == "assistant", ignored
         self._warned: set[str] = set()
         self._counting = False
@@ -50,6 +57,8 @@ class TextReader:
         ids, labels, is_chat = self._encoder(given, form, name)
         self._warn("so far, ")
         others = {key: given[key] for key in given.keys() - form.columns(is_chat)}
+        if "labels" in self._ignored:  # that means the row's own
+            return others | {"input_ids": ids, "assistant_masks": labels == ids}
         return others | {"input_ids": ids, "labels": labels}
 
     @contextlib.contextmanager

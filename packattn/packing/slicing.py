@@ -10,8 +10,8 @@ from packattn.packing.examples import TOKEN_COLUMNS, as_array, unbatched
 from packattn.packing.images import IMAGE_COLUMNS
 
 
-def length_of(example: Any) -> int:
-    return len(example["input_ids"] if isinstance(example, Mapping) else example)
+def ids_of(example: Any) -> Any:
+    return example["input_ids"] if isinstance(example, Mapping) else example
 
 
 def unpadded(example: Any, index: int) -> Any:

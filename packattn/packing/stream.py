@@ -14,11 +14,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from packattn.packing import slicing
 from packattn.packing.balance import match_by_cost
+from packattn.packing.examples import as_array
 from packattn.packing.packer import Packer
 from packattn.packing.pieces import Overlong, check_choice, check_integer, check_limits
-from packattn.packing.stream_source import SourceReader, set_epoch
+from packattn.packing.stream_source import SourceReader
 
 STATE_VERSION = 1
+_SAMPLED = 16  # ids of each example, for the checksum
 _PATIENCE = 4  # rounds that a document may wait for a fuller pack
 
 
@@ -42,7 +44,8 @@ class _Position:
     rounds: int = 0
     ended: bool = False  # whether the source has
     read: int = 0  # examples that it has given
-    checksum: int = 0  # of their lengths
+    checksum: int = 0  # of those
+    first: int | None = None  # the checksum after the first
     source: Any = None  # its own state
     lost_documents: int = 0
     lost_tokens: int = 0
@@ -99,11 +102,13 @@ class PackedStream(IterableDataset[list[Any]]):
         self._rank = check_integer(rank, "rank", least=0, most=self._world_size - 1)
         self._examples, self._algorithm, self._overlong = examples, algorithm, overlong
         self.lost_documents = self.lost_tokens = 0
-        # In shared memory, for persistent workers. The epoch is -1 until it is set.
-        self._shared_epoch = torch.tensor(-1, device="cpu").share_memory_()
+        # Workers have copies of the stream, and share these with the main process.
+        self._shared_epoch = torch.tensor(-1, device="cpu").share_memory_()  # -1 until it is set
         self._in_workers = torch.tensor(False, device="cpu").share_memory_()
-        self._epoch, self._position, self._worker = -1, _Position(), _this_worker()
-        self._resumes = False  # whether the next iteration starts at `_position`
+        # Where this copy stands, in which epoch, and which worker a loaded position belongs to.
+        self._position, self._epoch, self._worker = _Position(), -1, _this_worker()
+        self._resumes = False  # whether the next iteration starts there
+        self._begun: tuple[int, Any] = -1, None  # the last epoch begun, and the source's state then
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -193,20 +198,31 @@ class PackedStream(IterableDataset[list[Any]]):
                 self._position = position = self._next_round(position, source)
 
     def _open(self, position: _Position) -> SourceReader:
-        if self._epoch >= 0:
-            set_epoch(self._examples, self._epoch)
-        source = SourceReader(self._examples, _this_worker(), position.read, position.source)
+        state = position.source
+        if not position.read and self._begun[0] == self._epoch >= 0:
+            state = self._begun[1]  # torchdata drops an iterator that has filled its buffer
+        source = SourceReader(self._examples, _this_worker(), self._epoch, position.read, state)
+        if not position.read:
+            self._begun = self._epoch, source.first_state
+        elif not self._is_same_data(source, position):
+            raise ValueError(
+                f"the source's first {position.read:,} examples are not those that the state was "
+                "saved after, so resuming would repeat some documents and skip others. Give it "
+                "the same data, in the same order"
+            )
+        return source
+
+    def _is_same_data(self, source: SourceReader, position: _Position) -> bool:
+        """Compares all that has to be read again, or else the first example if that can be had."""
         if source.replays:
             checksum = 0
             for index, example in source.examples(until=position.read):
-                checksum = _with_length(checksum, self._read(example, index)[1])
-            if (source.read, checksum) != (position.read, position.checksum):
-                raise ValueError(
-                    f"the source's first {position.read:,} examples are not those that the state "
-                    "was saved after, so resuming would repeat some documents and skip others. "
-                    "Give it the same data, in the same order"
-                )
-        return source
+                checksum = self._read(example, index, checksum)[2]
+            return (source.read, checksum) == (position.read, position.checksum)
+        if not source.restarts or position.first is None:
+            return True
+        first = source.first_example()
+        return first is not None and self._read(first[1], first[0], 0)[2] == position.first
 
     def _next_round(self, before: _Position, source: SourceReader) -> _Position:
         """Fills the buffer and packs it. An error from the source leaves `before` as it was."""
@@ -252,13 +268,21 @@ class PackedStream(IterableDataset[list[Any]]):
         costs = np.array([sum(_Piece(*x).length ** 2 for x in pack) for pack in packs[:whole]])
         return [packs[i] for i in match_by_cost(costs, self._world_size, seed).flat] + packs[whole:]
 
-    def _read(self, example: Any, index: int) -> tuple[Any, int]:
-        """What the buffer keeps of an example, and its real tokens."""
-        return example, slicing.length_of(slicing.unpadded(example, index))
+    def _prepare(self, example: Any, index: int) -> Any:
+        """What the buffer keeps of an example."""
+        return example
+
+    def _read(self, example: Any, index: int, checksum: int) -> tuple[Any, int, int]:
+        """That, its length, and the checksum with its length and a sample of its ids."""
+        example = self._prepare(example, index)
+        ids = slicing.ids_of(slicing.unpadded(example, index))
+        sample = as_array(ids[:: len(ids) // _SAMPLED + 1]).tolist()
+        return example, len(ids), zlib.crc32(repr((len(ids), sample)).encode(), checksum)
 
     def _pieces(self, index: int, example: Any, position: _Position) -> list[_Piece]:
-        (example, length), capacity = self._read(example, index), self._capacity
-        position.checksum = _with_length(position.checksum, length)
+        example, length, position.checksum = self._read(example, index, position.checksum)
+        position.first = position.checksum if position.first is None else position.first
+        capacity = self._capacity
         if length <= capacity:
             return [_Piece(example, index, 0, length, 0)]
         if self._overlong == "error":
@@ -282,7 +306,7 @@ class PackedStream(IterableDataset[list[Any]]):
         examples = []
         for example, index, start, length, _ in pack:
             example = slicing.unpadded(example, index)
-            is_whole = length == slicing.length_of(example)
+            is_whole = length == len(slicing.ids_of(example))
             examples.append(
                 example if is_whole else slicing.cut(example, start, start + length, index)
             )
@@ -297,7 +321,3 @@ class PackedStream(IterableDataset[list[Any]]):
 def _this_worker() -> tuple[int, int]:
     worker = get_worker_info()
     return (0, 1) if worker is None else (worker.id, worker.num_workers)
-
-
-def _with_length(checksum: int, length: int) -> int:
-    return zlib.crc32(length.to_bytes(8, "little"), checksum)

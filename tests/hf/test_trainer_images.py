@@ -41,7 +41,8 @@ def test_a_step_and_an_evaluation_on_what_a_processor_returns(name):
     data[3] = {"input_ids": data[3]["input_ids"]}  # from the tokenizer alone
     trainer = packed(model, as_table(data), capacity=48)
     expected = loss_alone(eager, rows)
-    assert trainer.evaluate(as_table(data))["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+    for table in as_table(data), as_table(data).to_iterable_dataset():
+        assert trainer.evaluate(table)["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(trained(trainer), after_a_step(eager, expected))
 
 

@@ -6,7 +6,9 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from packattn.hf import PackedTrainer
 from packattn.packing import PackedStream
 from tests.hf import tiny
 from tests.hf.test_trainer_resume import DOCUMENTS, flat
@@ -71,18 +73,50 @@ def test_a_resume_reads_only_what_is_left():
     batches = run(data=source(), max_steps=6, **SAVING)
     before = len(reads)
     assert run("out/checkpoint-5", data=source(), max_steps=6) == batches[5:]
-    assert len(reads) - before <= 6 < before
+    assert len(reads) - before <= 7 < before
+
+
+def test_a_checkpoint_saved_within_a_step_keeps_that_steps_documents():
+    class SavesEarly(transformers.TrainerCallback):  # as `enable_jit_checkpoint` does
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 2:
+                trainer._save_checkpoint(trainer.model, None)
+
+    args = arguments(max_steps=4, per_device_train_batch_size=1)
+    trainer = packed(data=stream(), args=args, capacity=64, buffer_size=6, callbacks=[SavesEarly])
+    trainer.train()
+    assert run("out/checkpoint-2", max_steps=4) == run(max_steps=4)[2:]
+
+
+def test_slices_of_a_file_or_a_large_tensor_are_saved_alone():
+    tokens = np.memmap("tokens", np.int64, "w+", shape=1 << 20)
+    tokens[:100] = np.arange(100) % 50 + 5
+    for whole in (tokens, torch.tensor(tokens)):
+        rows = [{"input_ids": whole[start : start + 25]} for start in range(0, 100, 25)]
+        batches = run(data=iter(rows), max_steps=2, **SAVING)
+        assert os.path.getsize("out/checkpoint-1/packed_stream.pt") < 100_000
+        assert run("out/checkpoint-1", data=iter(rows), max_steps=2) == batches[1:]
+
+
+def test_a_stream_truncates_a_packed_row_as_a_list_does():
+    row = {"input_ids": [5] * 30, "seq_lengths": [10, 17, 3]}
+    with pytest.warns(UserWarning, match="lost 6 tokens"):
+        (batch,) = packed(data=iter([row]), overlong="truncate").get_train_dataloader()
+    assert batch["cu_seq_lens_q"].tolist() == [0, 10, 24]
 
 
 def test_what_would_lose_documents_is_refused():
-    run(max_steps=1, **SAVING)
+    run(max_steps=3, **SAVING)
     for changes, cause in [
         ({"capacity": 48}, "capacity=64, and cannot resume with 48"),
         ({"dataloader_num_workers": 2}, "dataloader_num_workers was 0 and is 2"),
+        ({"data": stream(DOCUMENTS[::-1])}, "examples are not those"),
         ({"data": DOCUMENTS}, "train_dataset was iterable"),
     ]:
         with pytest.raises(ValueError, match=f"would repeat some documents.*{cause}"):
             run("out/checkpoint-1", **changes)
+    with pytest.raises(ValueError, match="which an iterator cannot"):
+        run(data=iter(DOCUMENTS), auto_find_batch_size=True)
     with pytest.raises(ValueError, match="packs a stream itself"):
         run(data=PackedStream(DOCUMENTS, 64))
 
@@ -94,7 +128,7 @@ def on_a_rank(rank, ranks, folder, checkpoint, workers):
     options |= {"dataloader_multiprocessing_context": "fork"} if workers else {}
     if checkpoint is None and not workers:
         with pytest.raises(ValueError, match="the ranks read different examples"):
-            run(data=stream(DOCUMENTS[rank::ranks]), **options)
+            run(data=stream([{"input_ids": [5 + rank] * 32}] * 9), **options)
         losses = [
             packed(args=arguments(ddp_backend="gloo", per_device_eval_batch_size=1)).evaluate(data)
             for data in (EXAMPLES, stream(EXAMPLES))
@@ -124,6 +158,17 @@ def test_evaluation_runs_no_padding_and_gives_a_row_for_each_example(container):
     np.testing.assert_array_equal(ours.label_ids[:, 1:], theirs.label_ids[:, 1:])
     real = theirs.label_ids != -100
     np.testing.assert_allclose(ours.predictions[real], theirs.predictions[real], atol=1e-5)
+
+
+def test_a_subclass_that_reads_the_rows_still_gets_them():
+    class Counting(PackedTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            lengths.extend(inputs["attention_mask"].sum(1).tolist())
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    lengths = []
+    Counting(small(), arguments(), capacity=24).evaluate(EXAMPLES)
+    assert lengths == LENGTHS
 
 
 def test_every_output_with_a_value_for_each_token_returns_to_its_row():

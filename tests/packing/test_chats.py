@@ -1,6 +1,7 @@
 """Text and chats, in each form that people have, give the right ids and targets."""
 
 import csv
+import datetime
 import json
 import re
 from pathlib import Path
@@ -379,3 +380,33 @@ def test_the_trainer_trains_and_evaluates_on_chats(container):
 def test_the_trainer_drops_nothing_of_a_row(row, options, message):
     with pytest.raises(ValueError, match=message):
         packed(data=[row], **{"processing_class": chats.tokenizer()} | options).train()
+
+
+def test_ignoring_a_rows_own_labels_keeps_the_prompt_out_of_the_targets():
+    row, options = (
+        {"prompt": "What is", "completion": " 4"},
+        {"processing_class": chats.tokenizer()},
+    )
+    plain = packed(data=[row], **options)
+    ignoring = packed(data=[row | {"labels": 1}], ignore_columns=["labels"], **options)
+    (expected,), (batch,) = plain.get_train_dataloader(), ignoring.get_train_dataloader()
+    assert batch["labels"].tolist() == expected["labels"].tolist()
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_a_template_with_a_date_resumes_on_another_day(container, monkeypatch):
+    def run(year, checkpoint=None):
+        clock = type("Clock", (), {"now": lambda: datetime.datetime(year, 1, 2)})
+        monkeypatch.setattr("packattn.hf.trainer.datetime", clock)
+        calls = watch(model := small(vocab_size=len(tokenizer)))
+        args = arguments(
+            max_steps=2, per_device_train_batch_size=1, save_strategy="steps", save_steps=1
+        )
+        data = container([{"messages": SHORT}] * 2)
+        packed(model, data, args, processing_class=tokenizer, capacity=160).train(checkpoint)
+        return [tokenizer.decode(call["input_ids"][0]) for call in calls]
+
+    tokenizer = chats.tokenizer("llama3_2")
+    _, second = run(2001)
+    assert "02 Jan 2001" in second
+    assert run(2002, "out/checkpoint-1") == [second]

@@ -168,7 +168,7 @@ def test_only_a_source_with_no_state_is_replayed(source, replays):
     before = Counted.reads
     second.load_state_dict(first.state_dict())
     list(second)
-    assert Counted.reads == len(ROWS) + replays * before
+    assert Counted.reads - len(ROWS) in ([before] if replays else [0, 1])  # 1 checks the data
     assert documents(second) == EVERY_DOCUMENT  # a second pass is a whole one
 
 
@@ -215,10 +215,34 @@ def test_the_source_keeps_its_own_epoch_unless_the_stream_is_given_one():
     seen = list(itertools.islice(stream, 9))
     resumed.load_state_dict(stream.state_dict())
     assert documents(seen + list(resumed)) == EVERY_DOCUMENT
-    assert source.epoch == 3
+    stream.set_epoch(0)
+    assert list(stream) == list(stream_of(table)())
+
+
+def test_reading_a_data_set_that_shares_the_sources_stages_moves_nothing():
+    whole = table()
+    stream, resumed = (stream_of(lambda: whole.skip(4))() for _ in range(2))
+    packs = iter(stream)
+    seen = list(itertools.islice(packs, 3))
+    list(whole.take(4))
+    seen += itertools.islice(packs, 12)
+    resumed.load_state_dict(stream.state_dict())
+    assert documents(seen + list(resumed)) == EVERY_DOCUMENT[4:]
+
+
+def test_an_epoch_that_is_begun_again_rewinds_a_source_with_a_cursor():
+    class Cursor(Stateful):
+        def __iter__(self):
+            self.start = self.start or self.next
+            return super().__iter__()
+
+        def load_state_dict(self, state):
+            self.start = self.next = state["next"]
+
+    stream = stream_of(Cursor)()
     stream.set_epoch(1)
     next(iter(stream))
-    assert source.epoch == 1
+    assert documents(stream) == EVERY_DOCUMENT
 
 
 def test_a_state_taken_after_the_source_failed_loses_nothing():
@@ -241,8 +265,8 @@ def test_a_resume_that_would_lose_documents_is_refused():
         stream_of(list, capacity=90)().load_state_dict(state)
     with pytest.raises(ValueError, match="got version 2"):
         stream.load_state_dict(state | {"version": 2})
-    for other in (ROWS[::-1], ROWS[:5]):
-        (resumed := PackedStream(iter(other), 100)).load_state_dict(state)
+    for other in (iter(ROWS[::-1]), iter(ROWS[:5]), ROWS[::-1]):
+        (resumed := PackedStream(other, 100)).load_state_dict(state)
         with pytest.raises(ValueError, match="first 16 examples are not those"):
             list(resumed)
     (resumed := PackedStream(ROWS, 100)).load_state_dict(state)

@@ -8,7 +8,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
+from datetime import datetime
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -25,6 +26,7 @@ from packattn.packing.text.turns import TurnFinder, common_prefix
 TrainOn: TypeAlias = Literal["auto", "assistant"]
 
 _MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # Without `verbose`, a document over `model_max_length` logs a warning.
 _OPTIONS = {"verbose": False, "return_attention_mask": False}
 
@@ -40,14 +42,18 @@ class Encoder:
 
     Args:
         train_on: With "assistant", neither is anything in a chat but the assistant's turns.
+        now: The time that a template with a date in it sees, however long the run.
 
     Attributes:
         counts: What `omissions.WARNINGS` is to warn of.
     """
 
-    def __init__(self, tokenizer: Any, train_on: TrainOn = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, train_on: TrainOn = "auto", now: datetime | None = None
+    ) -> None:
         check_choice(train_on, "train_on", get_args(TrainOn))
         self.tokenizer, self.train_on, self.counts = tokenizer, train_on, Counter[str]()
+        self._now = now or datetime.now()
         self._turns: TurnFinder | None = None
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = parameters.keys() - {"tools", "documents"}
@@ -126,15 +132,25 @@ class Encoder:
         return encoded["input_ids"], targets
 
     def _apply(self, chat: Chat, /, **arguments: Any) -> Any:
+        template = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
         try:
             return self.tokenizer.apply_chat_template(
-                chat, return_dict=True, tokenizer_kwargs=_OPTIONS, **arguments
+                chat,
+                chat_template=_at_time(template, self._now),
+                return_dict=True,
+                tokenizer_kwargs=_OPTIONS,
+                **arguments,
             )
         except Exception as error:  # a template is a program, and may raise anything
             # A tool call has no content. Some templates need that so, and others need a string.
             if all(message.get("content") is not None for message in chat):
                 raise ValueError(f"the chat template failed: {error}") from None
         return self._apply([x | {"content": x.get("content") or ""} for x in chat], **arguments)
+
+
+@lru_cache(maxsize=8)
+def _at_time(template: str, now: datetime) -> str:
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), template)
 
 
 def _after(prompt: list[int], ids: list[int]) -> NDArray[np.bool_]:

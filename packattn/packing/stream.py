@@ -108,7 +108,7 @@ class PackedStream(IterableDataset[list[Any]]):
         # Where this copy stands, in which epoch, and which worker a loaded position belongs to.
         self._position, self._epoch, self._worker = _Position(), -1, _this_worker()
         self._resumes = False  # whether the next iteration starts there
-        self._begun: tuple[int, Any] = -1, None  # the last epoch begun, and the source's state then
+        self._begun: tuple[int, Any] = -1, None  # an unfinished epoch, and its first source state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -201,6 +201,11 @@ class PackedStream(IterableDataset[list[Any]]):
         state = position.source
         if not position.read and self._begun[0] == self._epoch >= 0:
             state = self._begun[1]  # torchdata drops an iterator that has filled its buffer
+            if state is None and isinstance(self._examples, Iterator):
+                raise ValueError(
+                    "this epoch was begun before, and the source is an iterator that cannot start "
+                    "again. Give an iterable whose __iter__ does, or one with state_dict"
+                )
         source = SourceReader(self._examples, _this_worker(), self._epoch, position.read, state)
         if not position.read:
             self._begun = self._epoch, source.first_state
@@ -231,7 +236,7 @@ class PackedStream(IterableDataset[list[Any]]):
         room, examples = max(self._buffer_size - len(before.held), 0), source.examples()
         while len(arrivals) < room and not now.ended:
             if (arrival := next(examples, None)) is None:
-                now.ended = True
+                now.ended, self._begun = True, (-1, None)
             else:
                 arrivals += self._pieces(*arrival, now)
         if source.read > before.read:  # until it is read, a source may not show a loaded state

@@ -243,6 +243,11 @@ def test_an_epoch_that_is_begun_again_rewinds_a_source_with_a_cursor():
     stream.set_epoch(1)
     next(iter(stream))
     assert documents(stream) == EVERY_DOCUMENT
+    stream = stream_of(lambda: iter(ROWS))()
+    stream.set_epoch(1)
+    next(iter(stream))
+    with pytest.raises(ValueError, match="an iterator that cannot start again"):
+        next(iter(stream))
 
 
 def test_a_state_taken_after_the_source_failed_loses_nothing():

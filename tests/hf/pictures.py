@@ -35,6 +35,7 @@ _SPECIAL = {
     "kimi_k25": {"projection_hidden_size": 32},
     "llama4_vision_model": {"intermediate_size": 128},
     "muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 32},
+    "siglip_vision_model": {"vision_use_head": False},  # no language model calls that head
     "vipllava": {"vision_feature_layers": [-1, -2]},
 }
 

@@ -24,7 +24,7 @@ class SourceReader:
         read: The same, now.
         replays: Whether the source could not go to `read`, and so starts from 0.
         restarts: Whether another reader could start from 0 without moving this one.
-        first_state: If it could not, the source's state before anything was read.
+        first_state: If it could not, the source's state as the epoch began.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class SourceReader:
         else:
             self.replays, read = read > 0, 0
         self._source, self.read = source, read
-        self.first_state = None if self.restarts or read else self.state()
+        self.first_state = None if self.restarts or read or epoch < 0 else self.state()
         self._examples = iter(examples)
 
     def first_example(self) -> tuple[int, Any] | None:

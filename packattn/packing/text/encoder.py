@@ -62,12 +62,9 @@ class Encoder:
         try:
             document = form.read(row, has_template=bool(self.tokenizer.chat_template))
             _check_size(document)
-            value = row[form.completion]
-            is_quoted = (
-                isinstance(document.completion, str) or document.completion[0]["content"] == value
-            )
-            self.counts["texts_that_hold_chats"] += is_quoted and is_chat(value)
-            is_text = isinstance(document.completion, str)
+            value, is_text = row[form.completion], isinstance(document.completion, str)
+            is_verbatim = is_text or document.completion[0]["content"] == value
+            self.counts["texts_that_hold_chats"] += is_verbatim and is_chat(value)
             ids, targets = self._text(document) if is_text else self._chat(document)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{where}: {_bad_character(row) or error}") from None

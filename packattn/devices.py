@@ -1,10 +1,16 @@
-"""The `--device` flag of every command and script."""
+"""The `--device` flag of every command and script, and the number of cores."""
 
 from __future__ import annotations
 
 import argparse
+import os
 
 import torch
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_name() -> str:

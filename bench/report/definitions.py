@@ -7,7 +7,8 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from packattn.bench import options, tree_workloads
+from packattn import devices
+from packattn.bench import tree_workloads
 from packattn.bench.contenders import CONTENDERS, backend_of, form_of, kernel_of
 from packattn.bench.models import DEFAULT_MODELS, MODELS
 from packattn.bench.workloads import FIXED_LENGTHS, SHORT_SETS
@@ -57,7 +58,7 @@ def stages(
 
     The benchmarks leave out the contenders in `dropped`, and those of the backends in it.
     """
-    python, cores = sys.executable, options.cores()
+    python, cores = sys.executable, devices.cores()
     packattn = [python, "-m", "packattn"]
     slowness = min(max(_CORES / cores, 1), 4)
     no_gpu = None if arch else "it needs a GPU"

@@ -13,9 +13,9 @@ from typing import Any, TextIO
 from bench.report import definitions, headline, saved
 from bench.report.definitions import ReportStage
 from bench.report.process import StageProcess
-from packattn import tables
+from packattn import devices, tables
 from packattn.backends import gpu, tuning
-from packattn.bench import options, results
+from packattn.bench import results
 
 _COLUMN_WIDTHS = (23, 9, 6)
 _POLL_SECONDS = 0.2
@@ -91,7 +91,7 @@ class StageRunner:
         group = stages[self._running[0].name if self._running else waiting[0]].group
         for name in list(waiting):
             stage, running = stages[name], [process.name for process in self._running]
-            if stage.group != group or len(running) >= (options.cores() if group else 1):
+            if stage.group != group or len(running) >= (devices.cores() if group else 1):
                 return
             if stage.after in (*running, *waiting):
                 continue

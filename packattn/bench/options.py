@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from argparse import ArgumentTypeError
 from typing import NamedTuple
@@ -54,10 +53,6 @@ def time_limit(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
     return float(text)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from packattn.bench import measurement, memory, options, results, workers
+from packattn import devices
+from packattn.bench import measurement, memory, results, workers
 from packattn.bench.case import Case
 from packattn.bench.contenders import COMPILE_AT_RUN_TIME, SLOW_TO_COMPILE, backend_of
 from packattn.bench.measurement import ContenderFactory, ContenderRecord, Measurement
@@ -108,7 +109,7 @@ def divide(name: str, cases: Sequence[Case], isolate: bool) -> list[dict[int, Ca
     # An autotuner times its candidates, so two of them would mislead each other.
     if isolate and name in COMPILE_AT_RUN_TIME and name not in SLOW_TO_COMPILE:
         room = (memory.total_bytes(cases[0].device) or 0) // _BYTES_PER_PROCESS
-        most = max(min(options.cores() // _CORES_PER_PROCESS, room), 1)
+        most = max(min(devices.cores() // _CORES_PER_PROCESS, room), 1)
     shapes: dict[object, int] = {}
     shares: dict[int, dict[int, Case]] = {}
     for index, case in enumerate(cases):

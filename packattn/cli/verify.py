@@ -122,11 +122,7 @@ def _tokenise(rows: list[Row], model: str) -> list[dict[str, Any]]:
     import transformers
 
     first = rows[0]
-    try:
-        form = choose_form(first.values)
-    except ValueError as error:
-        raise ValueError(f"{first.where}: {error}") from None
-    if form is None:
+    if (form := choose_form(first.values, where=first.where)) is None:
         raise ValueError(
             f"{first.where}: expected input_ids, or one of {', '.join(FIRST_COLUMNS)}; found "
             f"{', '.join(first.values)[:200]}"

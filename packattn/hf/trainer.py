@@ -264,8 +264,9 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
 
     def _needs_a_list(self, data: Any) -> bool:
         """accelerate slices a stream's batches by rows, and for several ranks needs one shape."""
-        is_sliced_wrongly = self.args.world_size > 1 or "pixel_values" in self._reader().carried
-        return isinstance(data, IterableDataset) and is_sliced_wrongly
+        return isinstance(data, IterableDataset) and (
+            self.args.world_size > 1 or "pixel_values" in self._reader().carried
+        )
 
     def _evaluates_packed(self) -> bool:
         """Not if the user's own code makes the batch or reads it, since that expects rows."""

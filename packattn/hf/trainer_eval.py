@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packattn.compat.padding import pad_input
 from packattn.packing.examples import IGNORE
 
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -40,6 +41,5 @@ def split_rows(output: Any, real: Tensor) -> Any:
     if is_flat and (output.ndim < 2 or len(output) != tokens):
         return output
     values = output if is_flat else output[0]
-    padded = values.new_zeros(*real.shape, *values.shape[1:])
-    padded[real.to(padded.device)] = values
+    padded = pad_input(values, real.flatten().nonzero()[:, 0].to(values.device), *real.shape)
     return padded.flatten(0, 1) if is_flat else padded

@@ -43,10 +43,10 @@ class TextReader:
                 )
             return row
         given = {key: x for key, x in row.items() if x is not None and key not in self._ignored}
-        try:
-            form = forms.choose_form(given, prefers_chats=self._for_assistant)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}; leave one out with ignore_columns") from None
+        advice = "; leave one out with ignore_columns"
+        form = forms.choose_form(
+            given, prefers_chats=self._for_assistant, where=name, advice=advice
+        )
         if form is None:
             return row  # `Example` names the fault
         if self._encoder is None:

@@ -12,8 +12,9 @@ import torch
 from bench import gpu_report
 from bench.report import definitions, runner, saved
 from bench.report.definitions import RESULT, ReportStage
+from packattn import devices
 from packattn.backends.gpu import Gpu
-from packattn.bench import options, processes, results
+from packattn.bench import processes, results
 from packattn.bench.contenders import COMPILE_AT_RUN_TIME
 from packattn.cli import bench, check, tune
 from tests.processes import Mark
@@ -124,7 +125,7 @@ def test_results_of_other_code_are_never_mixed_in(run, tmp_path, monkeypatch, ca
 
 
 def test_a_backend_that_fails_is_dropped_and_the_others_go_on(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(options, "cores", lambda: 8)
+    monkeypatch.setattr(devices, "cores", lambda: 8)
     hang = "import time; time.sleep(600)"
     stages = {
         "check-cuda": python(hang, limit=0.1, group="checks", judges="cuda"),
@@ -219,7 +220,7 @@ def test_the_benchmarks_leave_out_what_has_failed():
 
 
 def test_the_headline_comes_first_and_the_samples_leave_each_stage_time_to_compile(monkeypatch):
-    monkeypatch.setattr(options, "cores", lambda: 16)
+    monkeypatch.setattr(devices, "cores", lambda: 16)
     stages = definitions.stages("sm_90")
     assert next(iter(stages)) == "headline"
     for name, stage in stages.items():
@@ -260,7 +261,7 @@ def test_few_compiles_come_before_the_first_table(monkeypatch):
     import emulator
     import packattn
 
-    monkeypatch.setattr(options, "cores", lambda: 16)
+    monkeypatch.setattr(devices, "cores", lambda: 16)
     monkeypatch.setattr(processes.memory, "total_bytes", lambda device: 79 << 30)
     contenders, cases = bench_cases(definitions.stages("sm_90")["headline"])
     for name in set(contenders).intersection(COMPILE_AT_RUN_TIME):

@@ -1,12 +1,10 @@
-"""Runs `packattn pack` in a scratch folder, and reads what it wrote."""
+"""A scratch folder for `packattn pack`, and what it wrote there."""
 
 import json
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-
-from packattn.cli import main
 
 DOCUMENTS = [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10], [11, 12, 13, 14, 15, 16]]
 JSON_LINES = "".join(json.dumps({"input_ids": ids}) + "\n" for ids in DOCUMENTS)
@@ -16,16 +14,6 @@ JSON_LINES = "".join(json.dumps({"input_ids": ids}) + "\n" for ids in DOCUMENTS)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.jsonl").write_text(JSON_LINES)
-
-
-@pytest.fixture
-def report(capsys):
-    def run(*arguments, capacity=8):
-        status = main(["pack", *arguments, "--capacity", str(capacity), "--json", "--quiet"])
-        captured = capsys.readouterr()
-        return json.loads(captured.out) if status == 0 else captured.err
-
-    return run
 
 
 def save(content, name="data"):

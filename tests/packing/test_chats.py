@@ -30,7 +30,7 @@ from tests.packing.chats import (
     assistant,
     user,
 )
-from tests.packing.command import in_a_scratch_folder, report, save, written  # noqa: F401
+from tests.packing.command import in_a_scratch_folder, save, written  # noqa: F401
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 FOR_THE_ASSISTANT = ("--train-on", "assistant")

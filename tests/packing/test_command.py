@@ -12,7 +12,7 @@ from packattn.cli import main
 from packattn.packing import Collator, pack
 from packattn.packing.files import parquet, plot
 from packattn.packing.files.staging import clear_abandoned, staged
-from tests.packing.command import DOCUMENTS, in_a_scratch_folder, report, save, written  # noqa: F401
+from tests.packing.command import DOCUMENTS, in_a_scratch_folder, save, written  # noqa: F401
 
 
 def test_bad_options_are_refused_before_reading(report):

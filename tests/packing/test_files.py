@@ -21,7 +21,7 @@ import pytest
 
 from packattn.packing import pack
 from packattn.packing.files.histogram import read_histogram
-from tests.packing.command import DOCUMENTS, JSON_LINES, in_a_scratch_folder, report, save, written  # noqa: F401
+from tests.packing.command import DOCUMENTS, JSON_LINES, in_a_scratch_folder, save, written  # noqa: F401
 
 
 def saved_by(write, *arguments, **options):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packattn.packing.examples import IGNORE
-from packattn.packing.files.columns import Lengths, Schema, TokenIds
+from packattn.packing.files.columns import IdColumn, LengthColumn, Schema
 from packattn.packing.files.lengths import count_column, read_lengths
 from packattn.packing.files.rows import Row
 from packattn.packing.files.token_ids import read_ids
@@ -65,7 +65,7 @@ class BatchReader:
         source, schema, rows, to_show = batch
         names = {name for row in rows for name in row.values} - {""}
         result = BatchResult(source, len(rows), [], None, b"", Counter(), names, {}, [])
-        if isinstance(schema, Lengths):
+        if isinstance(schema, LengthColumn):
             return _lengths(result, rows, schema.column)
         tokens = []
         for where, ids, labels in self._documents(rows, schema, result):
@@ -80,7 +80,7 @@ class BatchReader:
         return result._replace(tokens=b"".join(tokens))
 
     def _documents(self, rows: list[Row], schema: Any, result: BatchResult) -> Iterator[Any]:
-        if isinstance(schema, TokenIds):
+        if isinstance(schema, IdColumn):
             result.unused.clear()
             for row in rows:
                 example, read = read_ids(_having(row, schema.column), schema.column)

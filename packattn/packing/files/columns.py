@@ -13,15 +13,15 @@ _NUMBER_COLUMNS = ("input_ids", *LENGTH_COLUMNS)
 _HEADER = "Any header must be the file's first line"
 
 
-class Lengths(NamedTuple):
+class LengthColumn(NamedTuple):
     column: str
 
 
-class TokenIds(NamedTuple):
+class IdColumn(NamedTuple):
     column: str
 
 
-Schema: TypeAlias = Lengths | TokenIds | Form
+Schema: TypeAlias = LengthColumn | IdColumn | Form
 
 
 class ColumnChoice(NamedTuple):
@@ -46,10 +46,7 @@ def find_schema(row: Row, choice: ColumnChoice, tokenises: bool) -> Schema:
     if missing := [name for name in choice.named() if name not in names]:
         raise ValueError(f"{row.where}: expected a column named {missing[0]}, {found}. {_HEADER}")
     if tokenises:
-        try:
-            form = choose_form(names, *choice)
-        except ValueError as error:
-            raise ValueError(f"{row.where}: {error}; choose one with --column") from None
+        form = choose_form(names, *choice, where=row.where, advice="; choose one with --column")
         if form is None:
             raise ValueError(
                 f"{row.where}: expected text, messages, conversations, prompt and completion, or "
@@ -65,4 +62,4 @@ def find_schema(row: Row, choice: ColumnChoice, tokenises: bool) -> Schema:
             f"{row.where}: expected a column of input_ids or length, {found}. {advice}. {_HEADER}"
         )
     has_ids = column not in LENGTH_COLUMNS and is_list(row.values[column])
-    return TokenIds(column) if column == "input_ids" or has_ids else Lengths(column)
+    return IdColumn(column) if column == "input_ids" or has_ids else LengthColumn(column)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packattn.packing.files.batches import BatchReader, BatchResult, RowBatch, ShownDocument
-from packattn.packing.files.columns import ColumnChoice, Lengths, Schema, find_schema
+from packattn.packing.files.columns import ColumnChoice, LengthColumn, Schema, find_schema
 from packattn.packing.files.sources import Source
 from packattn.packing.files.workers import map_in_order
 from packattn.packing.pieces import MAX_DOCUMENTS
@@ -91,7 +91,7 @@ class Corpus:
                 self._warn(f"{name} holds no rows")
                 continue
             schema = find_schema(first, self._choice, self._reader.encoder is not None)
-            if isinstance(schema, Lengths) and (self._spool or self._to_show):
+            if isinstance(schema, LengthColumn) and (self._spool or self._to_show):
                 raise ValueError(
                     f"{first.where}: {schema.column} holds no token ids, so there is nothing for "
                     f"{'--out to write' if self._spool else '--show to print'}. Give input_ids, "
@@ -102,7 +102,7 @@ class Corpus:
                 yield RowBatch(name, schema, batch, self._to_show)
 
     def _batch_rows(self, schema: Schema) -> int:
-        if isinstance(schema, Lengths):
+        if isinstance(schema, LengthColumn):
             return _MOST_ROWS
         rows = _BATCH_TOKENS * self._rows // self._tokens if self._tokens else _FIRST_BATCH
         return min(max(rows, 1), _MOST_ROWS)

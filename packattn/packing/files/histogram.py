@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from packattn.packing.files.columns import ColumnChoice, Lengths, find_schema
+from packattn.packing.files.columns import ColumnChoice, LengthColumn, find_schema
 from packattn.packing.files.lengths import count_column, read_lengths
 from packattn.packing.files.rows import Reading
 from packattn.packing.files.sources import read_rows
@@ -27,7 +27,7 @@ def read_histogram(path: Path, warn: Callable[[str], object] = warnings.warn) ->
             raise ValueError(
                 f"{row.where}: found {', '.join(row.values)[:200]}. {_ADVICE}"
             ) from None
-        if isinstance(schema, Lengths):
+        if isinstance(schema, LengthColumn):
             for length, count in read_lengths(row, schema.column):
                 histogram[length] += count
             unused |= row.values.keys() - {schema.column, count_column(row), ""}

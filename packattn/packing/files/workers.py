@@ -13,6 +13,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from packattn import devices
+
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
 
@@ -22,8 +24,7 @@ _function: Callable[[Any], Any]
 
 
 def default_processes() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_BY_DEFAULT)
+    return min(devices.cores(), _MOST_BY_DEFAULT)
 
 
 def map_in_order(

@@ -107,11 +107,15 @@ def choose_form(
     prompt: Sequence[str] = (),
     completion: str | None = None,
     prefers_chats: bool = False,
+    *,
+    where: str,
+    advice: str = "",
 ) -> Form | None:
     """The form that these columns have, or None. The other arguments are the user's choice.
 
     Data sets often hold a rendered `text` too. It comes before ShareGPT and Alpaca, as in TRL,
-    unless a chat is preferred.
+    unless a chat is preferred. If several forms fit, the error starts with `where` and ends with
+    `advice`.
     """
     with_system = (*_TEMPLATE_COLUMNS, *_SYSTEM)
     if completion is not None:
@@ -123,7 +127,7 @@ def choose_form(
     if "prompt" in names and "completion" in names:
         forms["prompt"] = Form("completion", ("prompt",))
     if len(forms) > 1 and column is None:
-        raise ValueError(f"{' and '.join(forms)} could each be the document")
+        raise ValueError(f"{where}: {' and '.join(forms)} could each be the document{advice}")
     if "conversations" in names:
         forms["conversations"] = Form("conversations", extras=with_system)
     if "instruction" in names and (outputs := [x for x in _ALPACA_OUTPUTS if x in names]):

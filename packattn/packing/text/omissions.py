@@ -33,13 +33,13 @@ def describe(counts: Mapping[str, int]) -> list[str]:
 
 def count_omissions(chat: Chat, has_tools: bool, render: Render, counts: Counter[str]) -> None:
     """Renders the chat with a part changed, to see if the text changes. A plain chat is spared."""
-    counts["turns_of_weight_0"] += sum(x.get("weight") == 0 for x in chat if _is_answer(x))
+    counts["turns_of_weight_0"] += sum(
+        x["role"] == "assistant" and x.get("weight") == 0 for x in chat
+    )
     calls = sum(len(message.get("tool_calls", ())) for message in chat)
     unusual = {index for index, message in enumerate(chat) if _is_unusual(message, index)}
     reasoning = {key: PROBE for key in REASONING if chat[-1].get(key)}
-    if not (calls or has_tools or unusual or reasoning):
-        return
-    text = render(chat)
+    text = render(chat) if calls or has_tools else ""
     # A template that raises at a change has read the part that was changed.
     if calls:
         with contextlib.suppress(ValueError):
@@ -61,10 +61,6 @@ def count_omissions(chat: Chat, has_tools: bool, render: Render, counts: Counter
             counts["unrendered_messages"] += sum(
                 x not in text or f"'{x}'}}" in text for x in probes
             )
-
-
-def _is_answer(message: dict[str, Any]) -> bool:
-    return bool(message["role"] == "assistant")
 
 
 def _is_unusual(message: dict[str, Any], index: int) -> bool:
